@@ -1,0 +1,60 @@
+package(default_visibility = ["//visibility:public"])
+
+cc_library(
+    name = "base",
+    srcs = [
+        "element_type.cc",
+        "file.cc",
+        "random.cc",
+        "status.cc",
+        "text.cc",
+    ],
+    hdrs = [
+        "bytes.h",
+        "clock.h",
+        "element_type.h",
+        "file.h",
+        "random.h",
+        "shape.h",
+        "status.h",
+        "text.h",
+    ],
+    copts = [
+        "-ftree-vectorize",
+        "-fvect-cost-model=dynamic",
+    ],
+    deps = [
+        "@conda//:abseil",
+        "@conda//:glog",
+    ],
+)
+
+cc_library(
+    name = "console",
+    srcs = ["console.cc"],
+    hdrs = ["console.h"],
+    deps = [":base"],
+)
+
+cc_library(
+    name = "host",
+    srcs = ["host.cc"],
+    hdrs = ["host.h"],
+    deps = [":base"],
+)
+
+cc_library(
+    name = "weight_files",
+    srcs = [
+        "mxnet_params.cc",
+        "safetensors.cc",
+    ],
+    hdrs = [
+        "mxnet_params.h",
+        "safetensors.h",
+    ],
+    deps = [
+        ":base",
+        "@conda//:json",
+    ],
+)

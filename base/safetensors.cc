@@ -1,0 +1,125 @@
+#include "base/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/file.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+using Json = nlohmann::json;
+using NamedType = std::pair<std::string_view, ElementType>;
+
+constexpr uint64_t kHeaderLimitBytes = 100'000'000;
+constexpr int kHeaderDepthLimit = 8;
+constexpr std::array<NamedType, 13> kTypes = {{
+    {"F32", {ElementType::kFloat, 4}},
+    {"F64", {ElementType::kFloat, 8}},
+    {"F16", {ElementType::kFloat, 2}},
+    {"BF16", {ElementType::kBrainFloat, 2}},
+    {"I64", {ElementType::kSigned, 8}},
+    {"I32", {ElementType::kSigned, 4}},
+    {"I16", {ElementType::kSigned, 2}},
+    {"I8", {ElementType::kSigned, 1}},
+    {"U64", {ElementType::kUnsigned, 8}},
+    {"U32", {ElementType::kUnsigned, 4}},
+    {"U16", {ElementType::kUnsigned, 2}},
+    {"U8", {ElementType::kUnsigned, 1}},
+    {"BOOL", {ElementType::kUnsigned, 1}},
+}};
+
+absl::StatusOr<Shape> Sizes(const Json& entry, const char* key) {
+  const auto is_size = [](const Json& n) {
+    return n.is_number_unsigned() && n.get<uint64_t>() >> 62 == 0;
+  };
+  const auto list = entry.find(key);
+  if (list == entry.end() || !list->is_array() ||
+      !std::all_of(list->begin(), list->end(), is_size)) {
+    return BadInput("its ", key, " is not a list of sizes");
+  }
+  return list->get<Shape>();
+}
+
+absl::StatusOr<StoredTensor> ParseEntry(const Json& entry, const Bytes& data) {
+  const auto dtype = entry.find("dtype");
+  if (dtype == entry.end() || !dtype->is_string()) return BadInput("it has no dtype");
+  const auto name = dtype->get<std::string>();
+  const auto* type = std::ranges::find(kTypes, name, &NamedType::first);
+  if (type == kTypes.end()) return BadInput("its dtype ", Quoted(name), " is not supported");
+  ASSIGN_OR_RETURN(Shape shape, Sizes(entry, "shape"));
+  ASSIGN_OR_RETURN(const Shape offsets, Sizes(entry, "data_offsets"));
+  const std::optional<int64_t> values = CheckedNumValues(shape, int64_t{1} << 56);
+  if (offsets.size() != 2 || !values || offsets[1] - offsets[0] != *values * type->second.bytes) {
+    return BadInput("its offsets ", ShapeText(offsets), " do not fit its shape ", ShapeText(shape));
+  }
+  if (std::cmp_greater(offsets[1], data.size())) {
+    return BadInput("the file is truncated: expected ", offsets[1], " bytes of data, found ",
+                    data.size());
+  }
+  return StoredTensor{std::move(shape), type->second,
+                      data.Part(offsets[0], offsets[1] - offsets[0])};
+}
+
+}  // namespace
+
+absl::StatusOr<StoredTensors> ParseSafetensors(const Bytes& file) {
+  if (file.size() < 10 || file.data()[8] != '{') {
+    return BadInput("this is not a safetensors file",
+                    file.view().starts_with("PK") ? " (if torch.save wrote it, save the state dict "
+                                                    "with safetensors.torch.save_file instead)"
+                                                  : "");
+  }
+  const auto header_bytes = LoadUnaligned<uint64_t>(file.data());
+  if (header_bytes > kHeaderLimitBytes) {
+    return BadInput("its header of ", header_bytes, " bytes is past the limit of ",
+                    kHeaderLimitBytes);
+  }
+  if (header_bytes > file.size() - 8) {
+    return BadInput("the file is truncated: expected a header of ", header_bytes, " bytes, found ",
+                    file.size() - 8);
+  }
+  const auto shallow = [](int depth, Json::parse_event_t, Json&) {
+    return depth < kHeaderDepthLimit;
+  };
+  const Json header =
+      Json::parse(file.view().substr(8, header_bytes), shallow, /*allow_exceptions=*/false);
+  if (!header.is_object()) return BadInput("its header is not a JSON object");
+  StoredTensors tensors;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    ASSIGN_OR_RETURN(tensors[name], InContext("tensor " + Quoted(name),
+                                              ParseEntry(entry, file.Part(8 + header_bytes))));
+  }
+  return tensors;
+}
+
+absl::Status WriteSafetensors(const std::string& path, const StoredTensors& tensors) {
+  // Wider types go first, which leaves every tensor aligned.
+  std::vector<const StoredTensors::value_type*> order;
+  for (const auto& named : tensors) order.push_back(&named);
+  std::ranges::stable_sort(order, std::greater(),
+                           [](const auto* named) { return named->second.type.bytes; });
+
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  std::vector<std::string_view> parts(2);
+  size_t offset = 0;
+  for (const auto* named : order) {
+    const auto& [name, tensor] = *named;
+    header[name] = {{"dtype", std::ranges::find(kTypes, tensor.type, &NamedType::second)->first},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {offset, offset + tensor.bytes.size()}}};
+    offset += tensor.bytes.size();
+    parts.push_back(tensor.bytes.view());
+  }
+  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
+  text.resize(RoundUp(std::ssize(text), 8), ' ');
+  const uint64_t header_bytes = text.size();
+  parts[0] = BytesOf(header_bytes);
+  parts[1] = text;
+  return ReplaceFile(path, parts);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,51 @@
+load(":proto.bzl", "proto_cc_library")
+
+package(default_visibility = [
+    "//data:__pkg__",
+    "//feed:__pkg__",
+    "//job:__pkg__",
+    "//kvstore:__pkg__",
+    "//net:__pkg__",
+    "//nn:__subpackages__",
+    "//scheduler:__pkg__",
+    "//server:__pkg__",
+    "//tests:__subpackages__",
+    "//tools:__subpackages__",
+    "//worker:__pkg__",
+])
+
+proto_cc_library(
+    name = "agent",
+    imports = [
+        "control",
+        "job",
+        "tensor",
+    ],
+)
+
+proto_cc_library(
+    name = "control",
+    imports = [
+        "job",
+        "tensor",
+    ],
+)
+
+proto_cc_library(name = "events")
+
+proto_cc_library(name = "exchange")
+
+proto_cc_library(name = "job")
+
+proto_cc_library(name = "model")
+
+proto_cc_library(
+    name = "status",
+    imports = [
+        "control",
+        "job",
+        "tensor",
+    ],
+)
+
+proto_cc_library(name = "tensor")

@@ -1,0 +1,79 @@
+# shellcheck shell=bash
+# Linters, formatters and fuzzers. Sourced by tools/dev, and run in the repository's root.
+
+# Prints the project's files that match any of the name patterns.
+sources() {
+  local pattern
+  for pattern in "$@"; do
+    find . \( -name .git -o -path ./build -o -path ./runs \) -prune -o -type f -name "$pattern" -printf '%P\n'
+  done | sort
+}
+
+shell_scripts() { sources '*.sh' && printf '%s\n' tools/dev tools/launch .ci/run; }
+bazel_files() { sources BUILD '*.BUILD' '*.bzl' WORKSPACE; }
+
+# Clang, with the build environment's own standard library and headers.
+clang_flags() {
+  local prefix
+  prefix=$(build_prefix)
+  printf '%s\n' --no-default-config --target=x86_64-conda-linux-gnu "--gcc-toolchain=$prefix" \
+    "--sysroot=$prefix/x86_64-conda-linux-gnu/sysroot" "-isystem$prefix/include"
+}
+
+run_tidy() {
+  local lint=$1 flags
+  mapfile -t flags < <(clang_flags)
+  quiet_bazel build //proto/... //nn:built_in_models
+  mkdir -p build/tidy
+  cp -f "$(find "$(build_prefix)/lib/gcc" -name omp.h -print -quit)" build/tidy/
+  sed -i 's/__malloc__ (omp_free),//' build/tidy/omp.h # Clang lacks this form of the attribute.
+  sources '*.cc' | xargs -P "$(nproc)" -n 4 "$lint/clang-tidy" --quiet \
+    "${flags[@]/#/--extra-arg=}" --extra-arg={-std=c++20,-I.,-isystembuild/bazel-bin,-isystembuild/tidy,-fopenmp} \
+    --extra-arg=-D{GLOG_USE_GLOG_EXPORT,GLOG_USE_GFLAGS,HWY_COMPILE_ONLY_STATIC} -p build/tidy 2>&1 |
+    sed '/^[0-9]* warnings\? generated\.$/d'
+}
+
+run_lint() {
+  local lint python failed=()
+  lint=$(lint_prefix)/bin
+  python=$(test_prefix)/bin/python
+  sources '*.cc' '*.h' '*.proto' | xargs "$lint/clang-format" --dry-run --Werror || failed+=(clang-format)
+  bazel_files | xargs "$lint/buildifier" -mode=check -lint=warn \
+    -warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite,-native-py ||
+    failed+=(buildifier)
+  shell_scripts | xargs "$lint/shellcheck" --external-sources || failed+=(shellcheck)
+  { "$lint/ruff" check --quiet . && "$lint/ruff" format --quiet --check .; } || failed+=(ruff)
+  sources '*.py' | grep -v '^tests/' | xargs "$python" -m mypy || failed+=(mypy)
+  mkdir -p build/tidy && : >build/tidy/compile_flags.txt
+  run_tidy "$lint" || failed+=(clang-tidy)
+  ((${#failed[@]} == 0)) || fail "these checks failed: ${failed[*]}"
+  echo "All checks pass."
+}
+
+run_format() {
+  local lint
+  lint=$(lint_prefix)/bin
+  sources '*.cc' '*.h' '*.proto' | xargs "$lint/clang-format" -i
+  bazel_files | xargs "$lint/buildifier"
+  "$lint/ruff" check --quiet --select=I --fix .
+  "$lint/ruff" format --quiet .
+}
+
+# libFuzzer needs Clang, so this build has an output folder of its own.
+run_fuzz() {
+  local seconds=${1:-10} compiler=$PWD/build/fuzz/clang prefix script target
+  local fuzzer=build/fuzz/bazel-bin/tests/fuzz/fuzzer
+  prefix=$(build_prefix)
+  mkdir -p build/fuzz
+  script="#!/usr/bin/env bash
+exec $(printf '%q ' "$(lint_prefix)/bin/clang" -Qunused-arguments "-L$prefix/lib" "-Wl,-rpath,$prefix/lib")$(clang_flags | xargs -d '\n' printf '%q ') \"\$@\""
+  [[ $(cat "$compiler" 2>/dev/null) == "$script" ]] || { echo "$script" >"$compiler" && chmod +x "$compiler"; }
+  bazel --output_base="$prefix/share/bazel/fuzz-$(sha256sum <<<"$PWD" | head -c 12)" --max_idle_secs=10 \
+    build --config=fuzz --repo_env=CC="$compiler" //tests/fuzz:fuzzer
+  for target in ${2:-$("$fuzzer")}; do
+    echo "Fuzzing $target for $seconds s"
+    mkdir -p "build/fuzz/corpus/$target"
+    LOCKSTEP_FUZZ_TARGET=$target LOCKSTEP_FUZZ_CORPUS=build/fuzz/corpus/$target "$fuzzer" -max_total_time="$seconds" \
+      -timeout=10 -rss_limit_mb=3000 -verbosity=0 -print_final_stats=1 -artifact_prefix="build/fuzz/$target-" "build/fuzz/corpus/$target"
+  done
+}
