@@ -1,0 +1,55 @@
+package(default_visibility = [
+    "//data:__pkg__",
+    "//feed:__pkg__",
+    "//net:__pkg__",
+    "//scheduler:__pkg__",
+    "//server:__pkg__",
+    "//tests:__subpackages__",
+    "//tools:__subpackages__",
+    "//worker:__pkg__",
+])
+
+cc_library(
+    name = "job",
+    srcs = [
+        "checks.cc",
+        "checks.h",
+        "command_line.cc",
+        "fields.cc",
+        "flags.cc",
+        "job.cc",
+        "refused_flags.cc",
+        "refused_flags.h",
+    ],
+    hdrs = [
+        "command_line.h",
+        "fields.h",
+        "job.h",
+    ],
+    deps = [
+        "//base",
+        "//proto:job",
+        "@conda//:gflags",
+    ],
+    alwayslink = True,  # Nothing refers to flags.cc by symbol.
+)
+
+cc_library(
+    name = "environment",
+    srcs = ["environment.cc"],
+    hdrs = ["environment.h"],
+    deps = [
+        ":job",
+        "//base:host",
+    ],
+)
+
+cc_library(
+    name = "run_folder",
+    srcs = ["run_folder.cc"],
+    hdrs = ["run_folder.h"],
+    deps = [
+        "//base",
+        "//proto:status",
+    ],
+)

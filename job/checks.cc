@@ -1,0 +1,160 @@
+#include "job/checks.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "base/text.h"
+#include "job/fields.h"
+#include "job/job.h"
+
+namespace lockstep {
+namespace {
+
+using proto::Job;
+
+struct Limits {
+  const char* flag;
+  double lowest;
+  double highest;
+};
+
+constexpr double kYearSeconds = 365 * 86400;
+constexpr auto kLimits = std::to_array<Limits>({
+    {"num_classes", 0, 1 << 24},
+    {"num_examples", 0, 1e12},
+    {"dropout", 0, 0.9999},
+    {"top_k", 0, 1 << 24},
+    {"data_nthreads", 1, 256},
+    {"image_shape", 1, 1 << 16},
+    {"resize", 0, 1 << 14},
+    {"rgb_mean", -1e30, 1e30},
+    {"rgb_std", 1e-30, 1e30},
+    {"pad_size", 0, 1 << 12},
+    {"min_random_scale", 0.01, 100},
+    {"max_random_scale", 0.01, 100},
+    {"max_random_aspect_ratio", 0, 0.99},
+    {"max_random_rotate_angle", 0, 180},
+    {"max_random_shear_ratio", 0, 1},
+    {"max_random_h", 0, 180},
+    {"max_random_s", 0, 255},
+    {"max_random_l", 0, 255},
+    {"window", 0, 1 << 20},
+    {"batch_size", 1, 1 << 24},
+    {"global_batch_size", 1, 1 << 24},
+    {"slices", 0, kMaxSlices},
+    {"num_epochs", 0, 1e6},
+    {"lr", 0, 1e30},
+    {"mom", 0, 1},
+    {"wd", 0, 1e30},
+    {"beta1", 0, 0.9999999},
+    {"beta2", 0, 0.9999999},
+    {"epsilon", 1e-30, 1e30},
+    {"lr_step_epochs", 0, 1e6},
+    {"lr_factor", 0, 1000},
+    {"warmup_epochs", 0, 1e6},
+    {"clip_gradient", 0, 1e30},
+    {"clip_norm", 0, 1e30},
+    {"threads", 0, 1024},
+    {"node_timeout", 0.5, kYearSeconds},
+    {"start_timeout", 0, kYearSeconds},
+    {"step_timeout", 0.5, kYearSeconds},
+    {"disp_batches", 1, 1e9},
+});
+
+absl::Status CheckLimits(const Job& job) {
+  for (const auto& [flag, lowest, highest] : kLimits) {
+    if (!WasGiven(job, flag)) continue;
+    const std::string text = FieldText(job, flag);
+    for (const std::string_view item : absl::StrSplit(text, ',', absl::SkipEmpty())) {
+      double value = 0;
+      if (!absl::SimpleAtod(item, &value) || value < lowest) {
+        return BadInput("--", flag, " must be at least ", NumberText(lowest), ", not ", item);
+      }
+      if (value > highest)
+        return BadInput("--", flag, " must be at most ", NumberText(highest), ", not ", item);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckOptimizer(const Job& job) {
+  const bool adam = job.optimizer() == Job::adam || job.optimizer() == Job::adamw;
+  for (const char* flag : {"beta1", "beta2", "epsilon"}) {
+    if (!adam && WasGiven(job, flag))
+      return BadInput("--", flag, " needs --optimizer=adam or adamw");
+  }
+  if (adam && job.mom() != 0) return BadInput("--mom is for sgd and nag; Adam has --beta1");
+  if (job.optimizer() == Job::nag && job.mom() == 0)
+    return BadInput("--optimizer=nag needs --mom, such as 0.9");
+  if (job.lr_schedule() == Job::cosine && !job.lr_step_epochs().empty()) {
+    return BadInput("give --lr_schedule=cosine or --lr_step_epochs, not both");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckStoreAndDevice(const Job& job) {
+  const std::vector<std::string> synchronous = {"dist_sync",        "dist",  "dist_device_sync",
+                                                "dist_sync_device", "local", "device"};
+  if (job.kv_store() == "dist_async") {
+    return BadInput("--kv_store=dist_async is not in this version; use dist_sync");
+  }
+  if (std::ranges::find(synchronous, job.kv_store()) == synchronous.end()) {
+    return BadInput("unknown --kv_store ", Quoted(job.kv_store()),
+                    Suggestion(job.kv_store(), synchronous));
+  }
+  if (job.device() != "auto" && job.device() != "cpu") {
+    return BadInput("--device must be auto or cpu, not ", Quoted(job.device()),
+                    "; this version computes on the CPU only");
+  }
+  if (job.dtype() != "float32")
+    return BadInput("--dtype must be float32, not ", Quoted(job.dtype()), "; leave the flag out");
+  return absl::OkStatus();
+}
+
+absl::Status CheckAugmentation(const Job& job) {
+  if (job.min_random_scale() > job.max_random_scale())
+    return BadInput("--min_random_scale is above --max_random_scale");
+  if (job.pad_size() > 0 && !job.random_crop())
+    return BadInput("--pad_size needs --random_crop=1; a centred crop never reaches the padding");
+  if (job.random_resized_crop() && job.pad_size() > 0)
+    return BadInput("give --random_resized_crop or --pad_size, not both");
+  return absl::OkStatus();
+}
+
+absl::Status CheckData(const Job& job) {
+  for (const auto& [flag, data] : {std::pair("label_train", "data_train"),
+                                   {"data_train_idx", "data_train"},
+                                   {"label_val", "data_val"},
+                                   {"data_val_idx", "data_val"}}) {
+    if (!FieldText(job, flag).empty() && FieldText(job, data).empty())
+      return BadInput("--", flag, " needs --", data);
+  }
+  if (WasGiven(job, "window_label") && job.window() == 0)
+    return BadInput("--window_label needs --window");
+  if (job.benchmark() && !(job.data_train().empty() && job.data_val().empty())) {
+    return BadInput("--benchmark makes up its data; leave out --data_train and --data_val");
+  }
+  if (WasGiven(job, "data_train") && job.data_train().empty()) {
+    return BadInput(
+        "--data_train is empty; give a path, or leave the flag out to train on the sample");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckJob(const Job& job) {
+  if (WasGiven(job, "batch_size") && WasGiven(job, "global_batch_size")) {
+    return BadInput(
+        "give --batch_size (for each worker) or --global_batch_size (for the whole job), not both");
+  }
+  RETURN_IF_ERROR(CheckLimits(job));
+  RETURN_IF_ERROR(CheckOptimizer(job));
+  RETURN_IF_ERROR(CheckStoreAndDevice(job));
+  RETURN_IF_ERROR(CheckAugmentation(job));
+  return CheckData(job);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "base/status.h"
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+// Refuses values out of range, flags that contradict each other, and flags that would be ignored.
+absl::Status CheckJob(const proto::Job& job);
+
+}  // namespace lockstep

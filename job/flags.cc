@@ -1,0 +1,108 @@
+// The flags that describe a job. Each fills the field of proto::Job that has its name.
+
+#include <gflags/gflags.h>
+
+DEFINE_string(model, "lenet", "A built-in model or a model file.");
+DEFINE_int32(num_classes, 0, "The number of classes. 0 means the model's own.");
+DEFINE_string(init_from, "", "The starting weights: a safetensors file, or MXNet's .params.");
+DEFINE_double(dropout, 0, "The model's dropout rate, in place of its own.");
+DEFINE_string(network, "", "MXNet's way to name a model: resnet with --num_layers=50, or lenet.");
+DEFINE_int32(num_layers, 0, "See --network.");
+DEFINE_int32(top_k, 0, "Also report how often the label is among the first k classes.");
+DEFINE_string(dtype, "float32", "Only float32.");
+
+DEFINE_string(data_train, "",
+              "The training data; {rank} in the path gives each worker a shard of its own. "
+              "Without it, a sample of Fashion-MNIST is used.");
+DEFINE_string(data_val, "", "The validation data, evaluated after each epoch.");
+DEFINE_int64(num_examples, 0,
+             "The samples that you expect. They are always counted; a difference gets a warning.");
+DEFINE_bool(shuffle, true, "Shuffle the samples for each epoch.");
+DEFINE_string(uneven, "balance",
+              "For shards of different sizes. balance: every sample once. drop: the shortest shard "
+              "sets the steps. wrap: the longest does.");
+DEFINE_int32(data_nthreads, 1, "Threads with which each worker reads ahead.");
+DEFINE_bool(benchmark, false, "Train on --num_examples random samples, in place of files.");
+DEFINE_string(label_train, "", "The labels of an IDX or .npy file, if they lack the usual name.");
+DEFINE_string(label_val, "", "The same for --data_val.");
+DEFINE_string(data_train_idx, "", "The .idx of a .rec file. It may list only some of the records.");
+DEFINE_string(data_val_idx, "", "The same for --data_val.");
+DEFINE_bool(skip_damaged, false,
+            "Decode every image at start-up, and leave out and count the damaged ones.");
+
+DEFINE_string(image_shape, "",
+              "C,H,W that images are resized and cropped to. Default: the model's.");
+DEFINE_int32(resize, 0,
+             "Scale an image's shorter side to this before cropping. By default it just covers "
+             "--image_shape, or 8/7 of that for --random_crop without --pad_size.");
+DEFINE_string(rgb_mean, "",
+              "Subtracted from pixels of 0 to 255. With neither this nor --rgb_std, pixels are "
+              "scaled to 0..1.");
+DEFINE_string(rgb_std, "", "What pixels are then divided by.");
+DEFINE_int32(pad_size, 0, "Black pixels around a training image, for --random_crop to reach into.");
+DEFINE_bool(random_crop, false, "Crop training images anywhere, not at the centre.");
+DEFINE_bool(random_mirror, false, "Flip half of the training images left to right.");
+DEFINE_bool(random_resized_crop, false,
+            "Crop 8% to 100% of the area at an aspect ratio of 3/4 to 4/3, and resize that.");
+DEFINE_double(min_random_scale, 1, "The least that a training image is scaled by.");
+DEFINE_double(max_random_scale, 1, "The most that a training image is scaled by.");
+DEFINE_double(max_random_aspect_ratio, 0,
+              "Multiply width over height by 1 plus or minus up to this.");
+DEFINE_double(max_random_rotate_angle, 0, "Rotate by up to this many degrees either way.");
+DEFINE_double(max_random_shear_ratio, 0, "Shear by up to this either way.");
+DEFINE_double(max_random_h, 0, "Shift the hue by up to this, where 180 is the full circle.");
+DEFINE_double(max_random_s, 0, "Shift the saturation by up to this, out of 255.");
+DEFINE_double(max_random_l, 0, "Shift the lightness by up to this, out of 255.");
+
+DEFINE_string(label_column, "",
+              "A CSV's label: a name, or a number from 0. Default: the one called label, or else "
+              "the last.");
+DEFINE_string(feature_columns, "",
+              "A CSV's inputs, with commas between them. Default: all numeric ones.");
+DEFINE_int32(window, 0,
+             "Read a CSV as a series, and make a sample of every run of this many rows.");
+DEFINE_string(window_label, "each",
+              "each: every row's label is the next row's value. last: only the last row has one.");
+DEFINE_string(csv_separator, "",
+              "The character between a CSV's cells, or tab, where the file leaves doubt.");
+DEFINE_string(csv_decimal, "",
+              "A CSV's decimal mark, point or comma, where the file leaves doubt.");
+
+DEFINE_int32(batch_size, 64, "Samples a step for each worker.");
+DEFINE_int32(global_batch_size, 0, "Samples a step for the whole job, in place of --batch_size.");
+DEFINE_int32(slices, 0,
+             "The parts that a step's batch is cut into. The weights depend on this and not on the "
+             "number of workers. 0 means one for each worker.");
+DEFINE_int32(num_epochs, 5, "Passes over the training data.");
+DEFINE_uint64(seed, 0, "Decides the initial weights, the shuffling and all other randomness.");
+
+DEFINE_string(optimizer, "sgd", "sgd, nag, adam or adamw, with PyTorch's formulas.");
+DEFINE_double(lr, 0.001, "The learning rate, for the mean gradient of the global batch.");
+DEFINE_double(mom, 0, "Momentum, for sgd and nag.");
+DEFINE_double(wd, 0, "Weight decay.");
+DEFINE_double(beta1, 0.9, "Adam's decay of the mean gradient.");
+DEFINE_double(beta2, 0.999, "Adam's decay of the mean squared gradient.");
+DEFINE_double(epsilon, 1e-8, "What Adam adds to its denominator.");
+DEFINE_string(lr_schedule, "step",
+              "step: follow --lr_step_epochs. cosine: fall to 0 over the job, after the warm-up.");
+DEFINE_string(lr_step_epochs, "",
+              "Epochs, such as 30,60, that begin with the rate times --lr_factor.");
+DEFINE_double(lr_factor, 0.1, "See --lr_step_epochs.");
+DEFINE_double(warmup_epochs, 0, "Epochs over which the rate rises linearly to --lr.");
+DEFINE_double(clip_gradient, 0, "Limit each value of the gradient to this size. 0 means no limit.");
+DEFINE_double(clip_norm, 0, "Limit the whole gradient's L2 norm. 0 means no limit.");
+
+DEFINE_string(device, "auto", "auto or cpu.");
+DEFINE_int32(threads, 0, "Compute threads a worker. 0 shares each host's cores among its workers.");
+DEFINE_string(kv_store, "dist_sync",
+              "dist_sync, or one of MXNet's other names for a synchronous store.");
+DEFINE_string(transport, "auto", "auto: shared memory within a host, else TCP. tcp: always TCP.");
+DEFINE_bool(encrypt, false, "Encrypt tensors on the network too. Control messages always are.");
+DEFINE_double(node_timeout, 30, "Seconds of silence after which a node counts as lost.");
+DEFINE_double(start_timeout, 0,
+              "Seconds that nodes get to register. 0 means 4 times --node_timeout.");
+DEFINE_double(step_timeout, 3600,
+              "Seconds that the job may go without progress while all nodes live.");
+
+DEFINE_string(out, "", "The run's folder. By default a new one under runs/.");
+DEFINE_int32(disp_batches, 20, "Steps between two lines of the log.");

@@ -1,0 +1,110 @@
+#include "job/run_folder.h"
+
+#include <fcntl.h>
+#include <google/protobuf/json/json.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "base/text.h"
+
+namespace lockstep {
+namespace {
+
+std::string LockPath(const std::string& folder) { return LogsFolder(folder) + "/.lock"; }
+std::string StatusPath(const std::string& folder) { return folder + "/status.json"; }
+
+absl::StatusOr<std::string> MakeNewFolder() {
+  RETURN_IF_ERROR(MakeFolders("runs"));
+  const std::string stem =
+      absl::FormatTime("runs/%Y%m%d-%H%M%S", absl::Now(), absl::LocalTimeZone());
+  for (int number = 1;; ++number) {
+    std::string folder = number == 1 ? stem : absl::StrCat(stem, "-", number);
+    if (mkdir(folder.c_str(), 0777) == 0) return folder;
+    if (errno != EEXIST) return SystemFailure("cannot make the folder " + folder);
+  }
+}
+
+bool HoldsResults(const std::string& folder) {
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+    if (entry.path().filename().string().starts_with(kEventsFilePrefix)) return true;
+  }
+  return Exists(MetricsPath(folder)) || Exists(ModelPath(folder));
+}
+
+absl::Status AsBadOut(const absl::Status& status) {
+  return status.ok() ? status : BadInput("--out: ", status.message());
+}
+
+}  // namespace
+
+absl::StatusOr<RunFolderClaim> RunFolderClaim::Make(const std::string& out) {
+  const absl::StatusOr<std::string> folder = out.empty() ? MakeNewFolder() : out;
+  RETURN_IF_ERROR(AsBadOut(folder.status()));
+  if (HoldsResults(*folder))
+    return BadInput("--out=", *folder, " holds another run; choose another folder");
+  RETURN_IF_ERROR(AsBadOut(MakeFolders(LogsFolder(*folder))));
+  RunFolderClaim claim;
+  claim.folder_ = *folder;
+  claim.lock_ = Descriptor(open(LockPath(*folder).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!claim.lock_.valid()) return AsBadOut(SystemFailure("cannot write in " + *folder));
+  // Other errors mean a file system without locks, which is no reason to refuse the job.
+  struct flock whole = {.l_type = F_WRLCK};
+  if (fcntl(claim.lock_.get(), F_OFD_SETLK, &whole) != 0 && (errno == EAGAIN || errno == EACCES)) {
+    return BadInput("--out=", *folder,
+                    " holds another run, which is under way; choose another folder");
+  }
+  unlink(StatusPath(*folder).c_str());
+  return claim;
+}
+
+bool RunFolderClaim::IsHeld(const std::string& folder) {
+  const Descriptor lock(open(LockPath(folder).c_str(), O_RDONLY | O_CLOEXEC));
+  struct flock whole = {.l_type = F_RDLCK};
+  return lock.valid() && (fcntl(lock.get(), F_OFD_GETLK, &whole) != 0 || whole.l_type != F_UNLCK);
+}
+
+std::string JobStatusJson(const proto::JobStatus& status) {
+  google::protobuf::json::PrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_fields_with_no_presence = true;
+  options.unquote_int64_if_possible = true;
+  std::string json;
+  google::protobuf::json::MessageToJsonString(status, &json, options).IgnoreError();
+  return json;
+}
+
+absl::Status WriteJobStatus(const std::string& folder, const proto::JobStatus& status) {
+  return ReplaceFile(StatusPath(folder), {{JobStatusJson(status), "\n"}}, Durability::kCached);
+}
+
+absl::StatusOr<proto::JobStatus> ReadJobStatus(const std::string& folder) {
+  if (!Exists(StatusPath(folder)))
+    return BadInput(folder, " is not a run's folder: it has no status.json");
+  ASSIGN_OR_RETURN(const std::string json, ReadFile(StatusPath(folder), 64 << 20));
+  proto::JobStatus status;
+  if (!google::protobuf::json::JsonStringToMessage(json, &status, {.ignore_unknown_fields = true})
+           .ok()) {
+    return BadInput(StatusPath(folder), " is damaged");
+  }
+  return status;
+}
+
+std::string ProgressLine(const proto::JobStatus& status) {
+  constexpr int kBarColumns = 20;
+  if (status.total_steps() <= 0 || (status.state() != "training" && status.state() != "validating"))
+    return "";
+  const double done = std::clamp(
+      static_cast<double>(status.step()) / static_cast<double>(status.total_steps()), 0.0, 1.0);
+  std::string bar(static_cast<size_t>(done * kBarColumns), '#');
+  bar.resize(kBarColumns, '-');
+  return absl::StrFormat(
+      "[%s] %3.0f%%  epoch %d  %.0f samples/s  %s left", bar, 100 * done, status.epoch(),
+      status.samples_per_second(),
+      status.has_seconds_left() ? DurationText(absl::Seconds(status.seconds_left())) : "?");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,41 @@
+// The folder that --out names.
+
+#pragma once
+
+#include <string>
+
+#include "base/file.h"
+#include "proto/status.pb.h"
+
+namespace lockstep {
+
+// The right to write a run's folder, held for as long as this object lives.
+class RunFolderClaim {
+ public:
+  // Makes `out`, or a new folder under runs/ if that is empty. Refuses one that holds another run's
+  // results or that a live job has claimed. The logs of a job that never started are no obstacle.
+  static absl::StatusOr<RunFolderClaim> Make(const std::string& out);
+
+  static bool IsHeld(const std::string& folder);
+
+  const std::string& folder() const { return folder_; }
+
+ private:
+  std::string folder_;
+  Descriptor lock_;
+};
+
+inline std::string LogsFolder(const std::string& folder) { return folder + "/logs"; }
+inline std::string MetricsPath(const std::string& folder) { return folder + "/metrics.jsonl"; }
+inline std::string ModelPath(const std::string& folder) { return folder + "/model.safetensors"; }
+inline constexpr std::string_view kEventsFilePrefix = "events.out.tfevents.";
+
+// The scheduler's view of the job, which it refreshes a few times a second.
+absl::Status WriteJobStatus(const std::string& folder, const proto::JobStatus& status);
+absl::StatusOr<proto::JobStatus> ReadJobStatus(const std::string& folder);
+std::string JobStatusJson(const proto::JobStatus& status);
+
+// A progress bar with the time left, or "" when no training is under way.
+std::string ProgressLine(const proto::JobStatus& status);
+
+}  // namespace lockstep

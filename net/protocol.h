@@ -1,0 +1,20 @@
+// What all processes of a job must agree on.
+
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "absl/time/time.h"
+
+namespace lockstep {
+
+// Raise it with any change to the messages or to the arithmetic that nodes must share.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+// Heartbeats also carry progress, and are how a closed connection is noticed, so they are frequent.
+inline absl::Duration HeartbeatInterval(absl::Duration node_timeout) {
+  return std::min(absl::Milliseconds(250), node_timeout / 5);
+}
+
+}  // namespace lockstep

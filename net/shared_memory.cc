@@ -1,0 +1,164 @@
+#include "net/shared_memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "base/text.h"
+#include "net/secret.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMaxCallers = 1024;
+constexpr int kSocketType = SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+std::shared_ptr<void> Map(size_t bytes, int protection, int flags, int fd) {
+  void* memory = mmap(nullptr, bytes, protection, flags, fd, 0);
+  if (memory == MAP_FAILED) return nullptr;
+  return {memory, [bytes](void* p) { munmap(p, bytes); }};
+}
+
+absl::StatusOr<Bytes> MapPeerSegment(const Descriptor& fd) {
+  // If the peer could shrink it, reading it could kill this process.
+  const int seals = fcntl(fd.get(), F_GET_SEALS);
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0) return Failure("the peer sent no sealed memory");
+  const off_t size = lseek(fd.get(), 0, SEEK_END);
+  const std::shared_ptr<void> memory = Map(size, PROT_READ, MAP_SHARED, fd.get());
+  if (memory == nullptr) return SystemFailure("cannot map the peer's memory");
+  return Bytes(memory.get(), size, memory);
+}
+
+// Binds or connects to an abstract address.
+bool Attach(decltype(connect) attach, const Descriptor& fd, const std::string& name) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  const size_t size = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  return fd.valid() && attach(fd.get(), reinterpret_cast<sockaddr*>(&address),
+                              offsetof(sockaddr_un, sun_path) + 1 + size) == 0;
+}
+
+bool IsSameUser(const Descriptor& connection) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
+// A short text with one descriptor attached.
+struct Envelope {
+  Envelope(const Envelope&) = delete;
+  explicit Envelope(std::string content) : text(std::move(content)) {}
+
+  std::string text;
+  iovec part = {text.data(), text.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr message = {.msg_iov = &part,
+                    .msg_iovlen = 1,
+                    .msg_control = control.data(),
+                    .msg_controllen = CMSG_LEN(sizeof(int))};
+};
+
+bool SendDescriptor(const Descriptor& connection, const std::string& text, const Descriptor& fd) {
+  Envelope envelope(text);
+  cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
+  header->cmsg_len = CMSG_LEN(sizeof(int));
+  header->cmsg_level = SOL_SOCKET;
+  header->cmsg_type = SCM_RIGHTS;
+  const int number = fd.get();
+  std::memcpy(CMSG_DATA(header), &number, sizeof number);
+  return sendmsg(connection.get(), &envelope.message, MSG_NOSIGNAL) > 0;
+}
+
+// Both parts are empty if nothing has arrived.
+std::pair<std::string, Descriptor> ReceiveDescriptor(const Descriptor& connection) {
+  Envelope envelope(std::string(128, '\0'));
+  const ssize_t size = recvmsg(connection.get(), &envelope.message, MSG_CMSG_CLOEXEC);
+  const cmsghdr* header = size > 0 ? CMSG_FIRSTHDR(&envelope.message) : nullptr;
+  if (header == nullptr || header->cmsg_type != SCM_RIGHTS ||
+      header->cmsg_len != CMSG_LEN(sizeof(int)))
+    return {"", Descriptor()};
+  return {envelope.text.substr(0, size),
+          Descriptor(LoadUnaligned<int>(reinterpret_cast<const char*>(CMSG_DATA(header))))};
+}
+
+}  // namespace
+
+absl::StatusOr<Segment> Segment::Make(size_t bytes, bool shared) {
+  constexpr int kSealFutureWrite = 0x10;  // Linux 5.1. Older headers lack the name.
+  Segment segment;
+  segment.size_ = std::max<size_t>(bytes, 64);
+  if (shared) {
+    Descriptor fd(memfd_create("lockstep", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (fd.valid() && ftruncate(fd.get(), static_cast<off_t>(segment.size_)) == 0 &&
+        fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0) {
+      segment.memory_ = Map(segment.size_, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get());
+    }
+    if (segment.memory_ != nullptr) {
+      fcntl(fd.get(), F_ADD_SEALS, kSealFutureWrite);  // Only the mapping above may write.
+      segment.fd_ = std::move(fd);
+      return segment;
+    }
+    segment.why_private_ =
+        SystemFailure("cannot make " + BytesText(static_cast<int64_t>(bytes)) + " of shared memory")
+            .message();
+  }
+  segment.memory_ =
+      Map(segment.size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
+  if (segment.memory_ == nullptr)
+    return SystemFailure("cannot allocate " + BytesText(static_cast<int64_t>(bytes)));
+  return segment;
+}
+
+absl::StatusOr<MemoryOffer> MemoryOffer::Make(const std::string& name, const Segment& segment) {
+  MemoryOffer offer;
+  offer.connection_ = Descriptor(socket(AF_UNIX, kSocketType, 0));
+  offer.ticket_ = NewToken();
+  if (!Attach(connect, offer.connection_, name) || !IsSameUser(offer.connection_) ||
+      !SendDescriptor(offer.connection_, offer.ticket_, segment.fd_)) {
+    return Failure("the server is on another host");
+  }
+  return offer;
+}
+
+absl::StatusOr<Bytes> MemoryOffer::Collect() const {
+  return MapPeerSegment(ReceiveDescriptor(connection_).second);
+}
+
+absl::StatusOr<MemoryCounter> MemoryCounter::Open() {
+  MemoryCounter counter;
+  counter.name_ = "lockstep-" + NewToken().substr(0, 32);
+  counter.listener_ = Descriptor(socket(AF_UNIX, kSocketType, 0));
+  if (!Attach(bind, counter.listener_, counter.name_) ||
+      listen(counter.listener_.get(), kMaxCallers) != 0) {
+    return SystemFailure("cannot open a local socket");
+  }
+  return counter;
+}
+
+absl::StatusOr<Bytes> MemoryCounter::Trade(const std::string& ticket, const Segment& segment) {
+  for (int i = 0; i < kMaxCallers; ++i) {
+    Descriptor connection(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (!connection.valid()) break;
+    if (!IsSameUser(connection)) continue;
+    if (callers_.size() == kMaxCallers) callers_.pop_front();
+    callers_.push_back({std::move(connection), "", Descriptor()});
+  }
+  for (auto caller = callers_.begin(); caller != callers_.end(); ++caller) {
+    if (caller->ticket.empty())
+      std::tie(caller->ticket, caller->segment) = ReceiveDescriptor(caller->connection);
+    if (caller->ticket.empty() || !SecretsEqual(caller->ticket, ticket)) continue;
+    absl::StatusOr<Bytes> theirs = MapPeerSegment(caller->segment);
+    if (theirs.ok() && !SendDescriptor(caller->connection, ticket, segment.fd_)) {
+      theirs = SystemFailure("cannot hand over shared memory");
+    }
+    callers_.erase(caller);
+    return theirs;
+  }
+  return Failure("no offer has that ticket");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,260 @@
+#include "net/socket.h"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <zmq.hpp>
+#include <zmq_addon.hpp>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "net/address.h"
+#include "net/secret.h"
+
+namespace lockstep {
+namespace {
+
+namespace option = zmq::sockopt;
+
+constexpr int kLingerMilliseconds = 200;
+constexpr int kMaxSockets = 20'000;
+
+int Milliseconds(absl::Duration duration) {
+  return static_cast<int>(std::clamp<int64_t>(
+      absl::ToInt64Milliseconds(absl::Ceil(duration, absl::Milliseconds(1))), 0, 1 << 30));
+}
+
+// The C calls are used for traffic because they report by errno, and are retried after a signal.
+int SendFrame(zmq::socket_t& socket, zmq::message_t frame, bool more) {
+  while (zmq_msg_send(frame.handle(), socket.handle(), ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0)) <
+         0) {
+    if (errno != EINTR) return errno;
+  }
+  return 0;
+}
+
+// Keeps the first `keep` frames of the next message, and returns how many it had.
+size_t ReceiveFrames(zmq::socket_t& socket, std::span<zmq::message_t> keep,
+                     int flags = ZMQ_DONTWAIT) {
+  zmq::message_t surplus;
+  for (size_t count = 0;;) {
+    zmq::message_t& frame = count < keep.size() ? keep[count] : surplus;
+    if (zmq_msg_recv(frame.handle(), socket.handle(), flags) < 0) {
+      if (errno == EINTR) continue;
+      return 0;
+    }
+    ++count;
+    if (!frame.more()) return count;
+  }
+}
+
+// Without a ZAP handler, CURVE admits anyone who knows the listener's public key.
+void AnswerZapRequests(zmq::socket_t socket, const Keys& keys) {
+  enum : uint8_t { kVersion, kRequestId, kMechanism = 5, kKeyOrUser, kPassword, kFrames };
+  std::array<zmq::message_t, kFrames> request;
+  while (ReceiveFrames(socket, request, /*flags=*/0) > 0) {  // Until the context shuts down.
+    const bool admitted =
+        request[kMechanism].to_string_view() == "CURVE"
+            ? SecretsEqual(request[kKeyOrUser].to_string_view(), keys.caller_public)
+            : request[kMechanism].to_string_view() == "PLAIN" &&
+                  SecretsEqual(request[kPassword].to_string_view(), keys.password);
+    const std::array<std::string_view, 6> reply = {request[kVersion].to_string_view(),
+                                                   request[kRequestId].to_string_view(),
+                                                   admitted ? "200" : "400",
+                                                   "",
+                                                   "",
+                                                   ""};
+    for (size_t i = 0; i < reply.size(); ++i)
+      SendFrame(socket, zmq::message_t(reply[i]), i + 1 < reply.size());
+  }
+}
+
+Bytes PayloadOf(zmq::message_t frame) {
+  auto owner = std::make_shared<zmq::message_t>(std::move(frame));
+  if (reinterpret_cast<uintptr_t>(owner->data()) % alignof(float) == 0)
+    return {owner->data(), owner->size(), owner};
+  const char* bytes = owner->data<char>();
+  return Bytes::Own(std::vector<char>(bytes, bytes + owner->size()));
+}
+
+zmq::message_t FrameOf(const Bytes& payload) {
+  return {const_cast<char*>(payload.data()), payload.size(),
+          [](void* /*data*/, void* owner) { delete static_cast<Bytes*>(owner); },
+          new Bytes(payload)};
+}
+
+}  // namespace
+
+struct Network::State {
+  Keys keys;
+  zmq::context_t context{/*io_threads_=*/1, kMaxSockets};
+  std::thread zap;
+  std::atomic<int> sockets_made = 0;
+};
+
+Network::Network(std::string_view secret) : state_(new State{Keys::FromSecret(secret)}) {
+  zmq::socket_t zap(state_->context, zmq::socket_type::rep);
+  zap.set(option::linger, 0);
+  zap.bind("inproc://zeromq.zap.01");
+  state_->zap = std::thread(AnswerZapRequests, std::move(zap), std::cref(state_->keys));
+}
+
+Network::~Network() {
+  state_->context.shutdown();
+  state_->zap.join();
+}
+
+struct Socket::State {
+  State(Network::State& network, zmq::socket_type type, const std::string& address,
+        const SocketOptions& options)
+      : listens(type == zmq::socket_type::router),
+        socket(network.context, type),
+        events(network.context, zmq::socket_type::pair) {
+    socket.set(option::linger, kLingerMilliseconds);
+    socket.set(option::ipv6, address.empty() || absl::StrContains(address, ':'));
+    socket.set(option::maxmsgsize, options.max_frame_bytes);
+    socket.set(option::sndhwm, options.queue_messages);
+    socket.set(option::rcvhwm, options.queue_messages);
+    if (options.dead_link_timeout != absl::InfiniteDuration()) {
+      socket.set(option::tcp_maxrt, Milliseconds(options.dead_link_timeout));
+      socket.set(option::tcp_keepalive, 1);
+      socket.set(option::tcp_keepalive_idle, 1);
+      socket.set(option::tcp_keepalive_intvl, 1);
+    }
+    const std::string endpoint = absl::StrCat("inproc://events-", network.sockets_made++);
+    const int wanted = ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED |
+                       ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL |
+                       ZMQ_EVENT_HANDSHAKE_FAILED_AUTH;
+    if (zmq_socket_monitor(socket.handle(), endpoint.c_str(), wanted) != 0) throw zmq::error_t();
+    events.set(option::linger, 0);
+    events.connect(endpoint);
+  }
+
+  ~State() { zmq_socket_monitor(socket.handle(), nullptr, 0); }
+
+  void CountEvents() {
+    std::array<zmq::message_t, 1> event;
+    while (ReceiveFrames(events, event) > 0) {
+      const auto kind = LoadUnaligned<uint16_t>(event[0].data<char>());
+      if (kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
+        ++counts.handshakes;
+      } else if (kind != ZMQ_EVENT_DISCONNECTED) {
+        ++counts.refusals;
+      } else if (counts.handshakes > 0) {
+        ++counts.disconnects;
+      }
+    }
+  }
+
+  const bool listens;
+  zmq::socket_t socket;
+  zmq::socket_t events;
+  int port = 0;
+  Counts counts;
+};
+
+absl::StatusOr<Socket> Socket::Listen(Network& network, const std::string& address, int port,
+                                      const SocketOptions& options) {
+  const std::string endpoint = Endpoint(address.empty() ? "*" : address, port);
+  try {
+    auto state =
+        std::make_unique<State>(*network.state_, zmq::socket_type::router, address, options);
+    zmq::socket_t& socket = state->socket;
+    socket.set(option::router_mandatory, true);
+    socket.set(option::backlog, 4096);
+    socket.set(option::zap_domain, "lockstep");
+    if (options.encrypt) {
+      socket.set(option::curve_server, true);
+      socket.set(option::curve_secretkey, network.state_->keys.listener_secret);
+    } else {
+      socket.set(option::plain_server, true);
+    }
+    socket.bind("tcp://" + endpoint);
+    const std::string bound = socket.get(option::last_endpoint);
+    if (!absl::SimpleAtoi(bound.substr(bound.rfind(':') + 1), &state->port))
+      return Failure("no port in ", bound);
+    return Socket(std::move(state));
+  } catch (const zmq::error_t& error) {
+    return Failure("cannot listen at ", endpoint, ": ", error.what());
+  }
+}
+
+absl::StatusOr<Socket> Socket::Connect(Network& network, const std::string& address, int port,
+                                       const SocketOptions& options) {
+  const Keys& keys = network.state_->keys;
+  try {
+    auto state =
+        std::make_unique<State>(*network.state_, zmq::socket_type::dealer, address, options);
+    zmq::socket_t& socket = state->socket;
+    if (options.encrypt) {
+      socket.set(option::curve_serverkey, keys.listener_public);
+      socket.set(option::curve_publickey, keys.caller_public);
+      socket.set(option::curve_secretkey, keys.caller_secret);
+    } else {
+      socket.set(option::plain_username, "lockstep");
+      socket.set(option::plain_password, keys.password);
+    }
+    socket.connect("tcp://" + Endpoint(address, port));
+    state->port = port;
+    return Socket(std::move(state));
+  } catch (const zmq::error_t& error) {
+    return Failure("cannot connect to ", Endpoint(address, port), ": ", error.what());
+  }
+}
+
+Socket::Socket(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Socket::Socket(Socket&&) noexcept = default;
+Socket& Socket::operator=(Socket&&) noexcept = default;
+Socket::~Socket() = default;
+
+int Socket::port() const { return state_->port; }
+
+SendResult Socket::Send(std::string_view peer, const google::protobuf::MessageLite& header,
+                        const Bytes& payload) {
+  zmq::socket_t& socket = state_->socket;
+  zmq::message_t frame(header.ByteSizeLong());
+  header.SerializeWithCachedSizesToArray(frame.data<uint8_t>());
+  // ZeroMQ takes or refuses a message at its first frame.
+  int error = state_->listens ? SendFrame(socket, zmq::message_t(peer), /*more=*/true) : 0;
+  if (error == 0) error = SendFrame(socket, std::move(frame), !payload.empty());
+  if (error == 0 && !payload.empty()) error = SendFrame(socket, FrameOf(payload), /*more=*/false);
+  if (error == 0) return SendResult::kQueued;
+  return error == EAGAIN ? SendResult::kQueueFull : SendResult::kPeerGone;
+}
+
+std::optional<Packet> Socket::Receive(google::protobuf::MessageLite& header) {
+  const size_t first = state_->listens ? 1 : 0;
+  std::array<zmq::message_t, 3> frames;
+  while (const size_t count = ReceiveFrames(state_->socket, frames)) {
+    if (count <= first || count > first + 2 ||
+        !header.ParseFromString(frames[first].to_string_view())) {
+      ++state_->counts.malformed;
+      continue;
+    }
+    return Packet{state_->listens ? frames[0].to_string() : "",
+                  count == first + 2 ? PayloadOf(std::move(frames[first + 1])) : Bytes()};
+  }
+  return std::nullopt;
+}
+
+const Socket::Counts& Socket::counts() {
+  state_->CountEvents();
+  return state_->counts;
+}
+
+void Socket::Wait(std::span<Socket* const> sockets, std::span<const int> fds,
+                  absl::Duration timeout) {
+  std::vector<zmq_pollitem_t> items;
+  items.reserve(2 * sockets.size() + fds.size());
+  for (Socket* socket : sockets) {
+    items.push_back({socket->state_->socket.handle(), 0, ZMQ_POLLIN, 0});
+    items.push_back({socket->state_->events.handle(), 0, ZMQ_POLLIN, 0});
+  }
+  for (const int fd : fds) items.push_back({nullptr, fd, ZMQ_POLLIN, 0});
+  zmq_poll(items.data(), static_cast<int>(items.size()), Milliseconds(timeout));
+  for (size_t i = 0; i < sockets.size(); ++i) {
+    if (items[2 * i + 1].revents != 0) sockets[i]->state_->CountEvents();
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,88 @@
+#include "net/uplink.h"
+
+#include "absl/time/clock.h"
+#include "base/clock.h"
+#include "base/text.h"
+#include "net/address.h"
+
+namespace lockstep {
+namespace {
+
+// News of a closed connection can overtake the last messages on it.
+constexpr absl::Duration kLastWordsTime = absl::Milliseconds(100);
+
+absl::StatusOr<std::string> ListeningAddress(const std::string& host, int port,
+                                             absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, Resolve(host));
+  return FirstReachable(addresses, port, timeout);
+}
+
+}  // namespace
+
+absl::StatusOr<Uplink> Uplink::Connect(Network& network, std::string name, const std::string& host,
+                                       int port, absl::Duration start_timeout,
+                                       absl::Duration silence_timeout) {
+  constexpr absl::Duration kAttemptTime = absl::Seconds(5);
+  const absl::Time deadline = MonotonicNow() + start_timeout;
+  // A plain connection would look like a stranger to the listener. It is needed only to choose
+  // among a name's addresses, so an address is left to ZeroMQ's own retries.
+  absl::StatusOr<std::vector<std::string>> addresses = Resolve(host);
+  absl::StatusOr<std::string> address = Failure("");
+  if (addresses.ok() && addresses->size() == 1) address = addresses->front();
+  while (!address.ok()) {
+    address = ListeningAddress(host, port, std::min(start_timeout, kAttemptTime));
+    if (address.ok()) break;
+    if (MonotonicNow() > deadline) {
+      return Failure("could not reach ", name, " within ", DurationText(start_timeout), ": ",
+                     address.status().message());
+    }
+    absl::SleepFor(absl::Milliseconds(200));
+  }
+  ASSIGN_OR_RETURN(Socket socket, Socket::Connect(network, *address, port, {}));
+  Uplink link(std::move(socket), absl::StrCat(name, " at ", Endpoint(host, port)), *address,
+              silence_timeout);
+  while (link.socket_.counts().handshakes == 0) {
+    // A listener that is given the wrong key hangs up without a word. One failure may be chance.
+    if (link.socket_.counts().refusals >= 3) {
+      return BadInput(link.name_,
+                      " refuses the connection; the secret must be the same on every node");
+    }
+    if (MonotonicNow() > deadline)
+      return Failure("could not reach ", link.name_, " within ", DurationText(start_timeout));
+    Socket::Wait({{&link.socket_}}, {}, absl::Milliseconds(100));
+  }
+  link.last_heard_ = MonotonicNow();
+  return link;
+}
+
+Uplink::Uplink(Socket socket, std::string name, std::string address, absl::Duration silence_timeout)
+    : socket_(std::move(socket)),
+      name_(std::move(name)),
+      address_(std::move(address)),
+      silence_timeout_(silence_timeout) {}
+
+std::optional<Packet> Uplink::Receive(google::protobuf::MessageLite& header) {
+  std::optional<Packet> packet = socket_.Receive(header);
+  if (packet) last_heard_ = MonotonicNow();
+  return packet;
+}
+
+absl::Status Uplink::Check() {
+  const absl::Time now = MonotonicNow();
+  if (socket_.counts().disconnects > 0) closed_at_ = std::min(closed_at_, now);
+  if (now > closed_at_ + kLastWordsTime) return Failure(name_, " has gone: its connection closed");
+  if (now > last_heard_ + silence_timeout_)
+    return Failure(name_, " has been silent for ", DurationText(silence_timeout_));
+  return absl::OkStatus();
+}
+
+bool Uplink::TakeHeartbeatTurn() {
+  const absl::Time now = MonotonicNow();
+  if (now < next_heartbeat_) return false;
+  next_heartbeat_ = now + HeartbeatInterval(silence_timeout_);
+  return true;
+}
+
+absl::Duration Uplink::UntilHeartbeat() const { return next_heartbeat_ - MonotonicNow(); }
+
+}  // namespace lockstep

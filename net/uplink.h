@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string>
+
+#include "net/protocol.h"
+#include "net/socket.h"
+
+namespace lockstep {
+
+// An encrypted connection to the process in charge, which must be heard from regularly: a node's to
+// the scheduler, or an agent's to the launcher. It belongs to one thread.
+class Uplink {
+ public:
+  // Waits up to `start_timeout` for `host` to resolve and to listen, so that processes may start in
+  // any order. `name`, such as "the scheduler", is for messages.
+  static absl::StatusOr<Uplink> Connect(Network& network, std::string name, const std::string& host,
+                                        int port, absl::Duration start_timeout,
+                                        absl::Duration silence_timeout);
+
+  // Sets the protocol version, and returns false if the queue is full.
+  template <typename Message>
+  bool Send(Message message, const Bytes& payload = {}) {
+    message.set_protocol_version(kProtocolVersion);
+    return socket_.Send("", message, payload) == SendResult::kQueued;
+  }
+
+  std::optional<Packet> Receive(google::protobuf::MessageLite& header);
+
+  // An error if the other end has refused the secret, hung up or fallen silent. Call it when
+  // Receive has just come back empty.
+  absl::Status Check();
+
+  // True once in each interval.
+  bool TakeHeartbeatTurn();
+  absl::Duration UntilHeartbeat() const;
+
+  void set_silence_timeout(absl::Duration timeout) { silence_timeout_ = timeout; }
+  const std::string& address() const { return address_; }
+  Socket& socket() { return socket_; }
+
+ private:
+  Uplink(Socket socket, std::string name, std::string address, absl::Duration silence_timeout);
+
+  Socket socket_;
+  std::string name_;
+  std::string address_;
+  absl::Duration silence_timeout_;
+  absl::Time last_heard_;
+  absl::Time next_heartbeat_;
+  absl::Time closed_at_ = absl::InfiniteFuture();
+};
+
+}  // namespace lockstep
