@@ -1,0 +1,146 @@
+#include "scheduler/opening.h"
+
+#include <numeric>
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "base/text.h"
+#include "job/fields.h"
+#include "job/job.h"
+#include "kvstore/plan.h"
+
+namespace lockstep {
+namespace {
+
+int64_t Total(const std::vector<int64_t>& shards) {
+  return std::accumulate(shards.begin(), shards.end(), int64_t{0});
+}
+
+void LogNodes(const proto::Job& job, const Roster& roster, SchedulerEffects& effects) {
+  std::set<std::string> hosts;
+  std::set<std::string> devices;
+  std::set<std::string> instruction_sets;
+  std::string why_no_shared_memory;
+  int64_t shared = 0;
+  for (const Member& node : roster.nodes()) {
+    hosts.insert(node.registration.host_name());
+    shared += node.set_up->servers_in_shared_memory();
+    if (!node.set_up->why_no_shared_memory().empty()) {
+      why_no_shared_memory =
+          absl::StrCat(node.Description(), ": ", node.set_up->why_no_shared_memory());
+    }
+  }
+  for (const Member& worker : roster.workers()) {
+    devices.insert(worker.ready->device());
+    instruction_sets.insert(worker.registration.instruction_set());
+  }
+  effects.Log(Count(std::ssize(roster.workers()), "worker"), " and ",
+              Count(std::ssize(roster.servers()), "server"), " on ",
+              Count(std::ssize(hosts), "host"), "; device ", absl::StrJoin(devices, ", "), ", ",
+              Count(job.threads(), "thread"), " a worker");
+  const int64_t links = std::ssize(roster.workers()) * std::ssize(roster.servers());
+  const std::string tcp = job.encrypt() ? "encrypted TCP" : "TCP";
+  effects.Log("Tensors travel over ", shared == links ? "shared memory"
+                                      : shared == 0
+                                          ? tcp
+                                          : absl::StrCat("shared memory on ", shared, " of ", links,
+                                                         " links and ", tcp, " on the others"));
+  if (!why_no_shared_memory.empty())
+    effects.Warn(why_no_shared_memory, "; using TCP, which is slower");
+  if (instruction_sets.size() > 1) {
+    effects.Warn("the workers' processors differ (", absl::StrJoin(instruction_sets, ", "),
+                 "), so the weights' last bits depend on which worker runs which slice");
+  }
+}
+
+void LogModel(const proto::Job& job, const Survey& survey, SchedulerEffects& effects) {
+  int64_t parameters = 0;
+  for (const proto::TensorSpec& tensor : survey.layout.tensors()) {
+    if (tensor.kind() == proto::TensorSpec::WEIGHT) parameters += NumValues(tensor.shape());
+  }
+  effects.Log("Model ", survey.model.model_name(), ": ", Count(parameters, "parameter"), " in ",
+              Count(survey.layout.num_chunks(), "chunk"), ", starting from ",
+              job.init_from().empty() ? absl::StrCat("seed ", job.seed()) : job.init_from());
+}
+
+void LogData(const proto::Job& job, const Roster& roster, const Survey& survey,
+             const proto::Plan& plan, SchedulerEffects& effects) {
+  const int64_t samples = Total(survey.train_shards);
+  const std::string source = UsesSample(job)   ? "the bundled sample of Fashion-MNIST"
+                             : job.benchmark() ? "random numbers"
+                                               : job.data_train();
+  effects.Log("Data: ", Count(samples, "sample"), " from ", source, "; ",
+              survey.val_shards.empty() ? "no validation"
+                                        : Count(Total(survey.val_shards), "validation sample"));
+  std::set<std::string> said;
+  for (const Member& worker : roster.workers()) {
+    for (const std::string& note : worker.ready->notes()) {
+      if (said.insert(note).second) effects.Log(note);
+    }
+  }
+  if (job.num_examples() != 0 && job.num_examples() != samples) {
+    effects.Warn("--num_examples is ", job.num_examples(), ", but the data holds ", samples,
+                 " samples; the job follows the data");
+  }
+  if (!IsSharded(job.data_train())) return;
+  int64_t dropped = 0;
+  int64_t repeated = 0;
+  for (int shard = 0; shard < plan.shard_samples_size(); ++shard) {
+    effects.Log("Shard ", shard, ": ", Count(plan.shard_samples(shard), "sample"), " in ",
+                ShardPath(job.data_train(), shard));
+    const int64_t surplus = SamplesTaken(plan, shard) - plan.shard_samples(shard);
+    (surplus > 0 ? repeated : dropped) += std::abs(surplus);
+  }
+  effects.Log("Shards (--uneven ", FieldText(job, "uneven"), "): a budget of ",
+              Count(plan.budget(), "step"), "; each epoch has ", samples - dropped,
+              " samples used, ", dropped, " dropped, ", repeated, " repeated");
+}
+
+// "8 x 128", or "2 x 22 + 4 x 21"
+std::string SliceSizesText(const proto::Plan& plan) {
+  const int64_t slices = plan.slice_workers_size();
+  const int64_t size = plan.global_batch_size() / slices;
+  const int64_t larger = plan.global_batch_size() % slices;
+  if (larger == 0) return absl::StrCat(slices, " x ", size);
+  return absl::StrCat(larger, " x ", size + 1, " + ", slices - larger, " x ", size);
+}
+
+void LogSteps(const proto::Job& job, const Roster& roster, const proto::Plan& plan,
+              SchedulerEffects& effects) {
+  if (plan.shard_samples_size() == 1) {
+    effects.Log("Batch: global batch ", job.global_batch_size(), " = ", SliceSizesText(plan),
+                " (slices x samples)");
+  } else {
+    effects.Log("Batch: global batch ", job.global_batch_size(), " in ",
+                Count(job.slices(), "slice"), ", shared among the shards; the largest slice has ",
+                Count(LargestSlice(plan), "sample"));
+  }
+  const int64_t last = SamplesOfStep(plan, plan.budget() - 1);
+  effects.Log("Plan: ", Count(plan.budget(), "step"), " an epoch",
+              last < job.global_batch_size()
+                  ? absl::StrCat(" (the last with ", Count(last, "sample"), ")")
+                  : "",
+              ", ", Count(job.num_epochs(), "epoch"), ", ",
+              Count(plan.budget() * job.num_epochs(), "update"), " in all");
+  effects.Log("Optimizer: ", FieldText(job, "optimizer"), ", rate ", NumberText(job.lr()),
+              job.mom() != 0 ? ", momentum " + NumberText(job.mom()) : "", ", weight decay ",
+              NumberText(job.wd()));
+  if (const int64_t idle = std::ssize(roster.workers()) - job.slices(); idle > 0) {
+    effects.Warn("with ", Count(job.slices(), "slice"), ", ", Count(idle, "worker"),
+                 " will stand by; more --slices would use them");
+  }
+}
+
+}  // namespace
+
+void LogOpening(const proto::Job& job, const Roster& roster, const Survey& survey,
+                const proto::Plan& plan, SchedulerEffects& effects) {
+  LogNodes(job, roster, effects);
+  LogModel(job, survey, effects);
+  LogData(job, roster, survey, plan, effects);
+  LogSteps(job, roster, plan, effects);
+  effects.Log("Flags that reproduce these weights: ", ShellCommand(ReproducingFlags(job)));
+  effects.Log("Results go to ", job.out());
+}
+
+}  // namespace lockstep
