@@ -1,0 +1,104 @@
+#include "kernels/cpu/cpu_kernels.h"
+
+namespace lockstep {
+namespace {
+
+using dnnl::memory;
+
+constexpr auto kDirect = dnnl::algorithm::convolution_direct;
+
+struct ConvDescriptions {
+  ConvDescriptions(const ConvSpec& spec, bool has_bias)
+      : window(spec.window),
+        x(ChannelsLast(spec.batch, spec.in_channels, window.input)),
+        y(ChannelsLast(spec.batch, spec.out_channels, window.output)),
+        bias(has_bias ? RowMajor({spec.out_channels}) : memory::desc()) {
+    memory::dims sizes = {spec.out_channels / spec.groups, spec.in_channels / spec.groups};
+    if (spec.groups > 1) sizes.insert(sizes.begin(), spec.groups);
+    sizes.insert(sizes.end(), window.kernel.begin(), window.kernel.end());
+    plain_weights = RowMajor(sizes);
+    weights = memory::desc(sizes, memory::data_type::f32, memory::format_tag::any);
+  }
+
+  dnnl::convolution_forward::primitive_desc Forward(const OneDnn& onednn) const {
+    return {onednn.engine(),
+            dnnl::prop_kind::forward_training,
+            kDirect,
+            x,
+            weights,
+            bias,
+            y,
+            window.stride,
+            window.dilation,
+            window.padding,
+            window.padding,
+            onednn.attributes()};
+  }
+
+  DnnlWindow window;
+  memory::desc x;
+  memory::desc y;
+  memory::desc bias;
+  memory::desc weights;
+  memory::desc plain_weights;
+};
+
+}  // namespace
+
+void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
+                      DevicePtr y) {
+  if (spec.is_dense()) {
+    if (bias) CopyRows(spec.batch, spec.out_channels, bias, 0, y, spec.out_channels);
+    onednn_.Multiply('N', 'T', spec.batch, spec.out_channels, spec.in_channels, x, weights,
+                     bias ? 1 : 0, y);
+    return;
+  }
+  const auto make = [&]() -> OneDnn::Recipe {
+    const ConvDescriptions conv(spec, static_cast<bool>(bias));
+    return {conv.Forward(onednn_), DNNL_ARG_WEIGHTS, conv.plain_weights};
+  };
+  onednn_.Run(
+      KeyOf("conv", spec, !bias), make,
+      {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, weights}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, y}});
+}
+
+void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr weights,
+                                  DevicePtr dx) {
+  if (spec.is_dense()) {
+    onednn_.Multiply('N', 'N', spec.batch, spec.in_channels, spec.out_channels, dy, weights, 0, dx);
+    return;
+  }
+  const auto make = [&]() -> OneDnn::Recipe {
+    const ConvDescriptions conv(spec, false);
+    const DnnlWindow& window = conv.window;
+    return {
+        dnnl::convolution_backward_data::primitive_desc(
+            onednn_.engine(), kDirect, conv.x, conv.weights, conv.y, window.stride, window.dilation,
+            window.padding, window.padding, conv.Forward(onednn_), onednn_.attributes()),
+        DNNL_ARG_WEIGHTS, conv.plain_weights};
+  };
+  onednn_.Run(KeyOf("conv data", spec), make,
+              {{DNNL_ARG_DIFF_DST, dy}, {DNNL_ARG_WEIGHTS, weights}, {DNNL_ARG_DIFF_SRC, dx}});
+}
+
+void CpuKernels::ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy,
+                                     DevicePtr dweights, DevicePtr dbias) {
+  if (dbias) SumRows(spec.output_values() / spec.out_channels, spec.out_channels, dy, dbias);
+  if (spec.is_dense()) {
+    onednn_.Multiply('T', 'N', spec.out_channels, spec.in_channels, spec.batch, dy, x, 0, dweights);
+    return;
+  }
+  const auto make = [&]() -> OneDnn::Recipe {
+    const ConvDescriptions conv(spec, false);
+    const DnnlWindow& window = conv.window;
+    return {
+        dnnl::convolution_backward_weights::primitive_desc(
+            onednn_.engine(), kDirect, conv.x, conv.weights, conv.y, window.stride, window.dilation,
+            window.padding, window.padding, conv.Forward(onednn_), onednn_.attributes()),
+        DNNL_ARG_DIFF_WEIGHTS, conv.plain_weights};
+  };
+  onednn_.Run(KeyOf("conv weights", spec), make,
+              {{DNNL_ARG_SRC, x}, {DNNL_ARG_DIFF_DST, dy}, {DNNL_ARG_DIFF_WEIGHTS, dweights}});
+}
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#include "kernels/cpu/cpu.h"
+
+#include <omp.h>
+
+#include "base/host.h"
+#include "kernels/cpu/cpu_kernels.h"
+
+namespace lockstep {
+namespace {
+
+class CpuDevice : public HostDevice {
+ public:
+  std::string Description() const override { return CpuDescription(); }
+  Kernels& kernels() override { return kernels_; }
+  absl::Status Synchronize(Event /*event*/) override { return kernels_.status(); }
+
+ private:
+  CpuKernels kernels_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeCpuDevice(int threads) {
+  omp_set_dynamic(0);
+  omp_set_num_threads(threads);
+  FlushDenormalsOnThisThread();  // The other threads start later, and inherit it.
+  return std::make_unique<CpuDevice>();
+}
+
+std::string CpuDescription() { return "cpu (oneDNN, " + InstructionSet() + ")"; }
+
+}  // namespace lockstep

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "kernels/device.h"
+
+namespace lockstep {
+
+// The tuned CPU path. It picks its instructions at run time, and computes on the calling thread and
+// `threads` - 1 others. The last bits of its results depend on both.
+std::unique_ptr<Device> MakeCpuDevice(int threads);
+
+std::string CpuDescription();
+
+}  // namespace lockstep

@@ -1,0 +1,118 @@
+#include "kernels/cpu/onednn.h"
+
+namespace lockstep {
+
+using dnnl::memory;
+
+void* OneDnn::Scratch::Get(size_t bytes) {
+  const size_t pages = bytes / sizeof(Page) + 1;
+  if (pages > pages_.size()) {
+    pages_ = {};
+    pages_.resize(pages);
+  }
+  return pages_.data();
+}
+
+dnnl::primitive_attr OneDnn::DeterministicAttributes() {
+  dnnl::primitive_attr attributes;
+  attributes.set_deterministic(true);
+  attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  return attributes;
+}
+
+OneDnn::Prepared OneDnn::Prepare(const Recipe& recipe,
+                                 std::initializer_list<Argument> arguments) const {
+  Prepared prepared = {.primitive = dnnl::primitive(recipe.description),
+                       .weights_id = recipe.weights_id};
+  const auto add = [&](int id) {
+    memory argument(recipe.description.query_md(dnnl::query::exec_arg_md, id), engine_,
+                    DNNL_MEMORY_NONE);
+    prepared.arguments.push_back({id, argument.get()});
+    return argument;
+  };
+  for (const auto& [id, data] : arguments) {
+    if (!data) continue;
+    memory argument = add(id);
+    if (id == recipe.weights_id && argument.get_desc() != recipe.plain_weights) {
+      prepared.chosen_weights = argument;
+      argument = prepared.plain_weights = memory(recipe.plain_weights, engine_, DNNL_MEMORY_NONE);
+      prepared.reorder = id == DNNL_ARG_WEIGHTS ? dnnl::reorder(argument, prepared.chosen_weights)
+                                                : dnnl::reorder(prepared.chosen_weights, argument);
+    }
+    prepared.memories.push_back(argument);
+  }
+  prepared.scratchpad = add(DNNL_ARG_SCRATCHPAD);
+  return prepared;
+}
+
+// Weights are reordered for each call. That costs little beside the convolution, leaves them in the
+// cache, and saves two more copies of the model.
+void OneDnn::Execute(Prepared& prepared, std::initializer_list<Argument> arguments) {
+  auto next = prepared.memories.begin();
+  for (const Argument& argument : arguments) {
+    if (argument.data) (next++)->set_data_handle(argument.data.as());
+  }
+  prepared.scratchpad.set_data_handle(scratchpad_.Get(prepared.scratchpad.get_desc().get_size()));
+  if (prepared.reorder) {
+    prepared.chosen_weights.set_data_handle(
+        weights_.Get(prepared.chosen_weights.get_desc().get_size()));
+    if (prepared.weights_id == DNNL_ARG_WEIGHTS)
+      prepared.reorder.execute(stream_, prepared.plain_weights, prepared.chosen_weights);
+  }
+  dnnl::error::wrap_c_api(dnnl_primitive_execute(prepared.primitive.get(), stream_.get(),
+                                                 static_cast<int>(prepared.arguments.size()),
+                                                 prepared.arguments.data()),
+                          "could not run a primitive");
+  if (prepared.reorder && prepared.weights_id != DNNL_ARG_WEIGHTS) {
+    prepared.reorder.execute(stream_, prepared.chosen_weights, prepared.plain_weights);
+  }
+}
+
+void OneDnn::Run(const std::string& key, absl::FunctionRef<Recipe()> make,
+                 std::initializer_list<Argument> arguments) {
+  if (!status_.ok()) return;
+  try {
+    auto entry = prepared_.find(key);
+    if (entry == prepared_.end()) entry = prepared_.emplace(key, Prepare(make(), arguments)).first;
+    Execute(entry->second, arguments);
+  } catch (const std::exception& error) {
+    status_ = Failure("oneDNN: ", error.what());
+  }
+}
+
+void OneDnn::Multiply(char a_form, char b_form, int64_t m, int64_t n, int64_t k, DevicePtr a,
+                      DevicePtr b, float keep, DevicePtr c) {
+  if (dnnl_sgemm(a_form, b_form, m, n, k, 1, a.as(), a_form == 'N' ? k : m, b.as(),
+                 b_form == 'N' ? n : k, keep, c.as(), n) != dnnl_success) {
+    status_.Update(
+        Failure("oneDNN: could not multiply matrices of ", m, " x ", k, " and ", k, " x ", n));
+  }
+}
+
+DnnlWindow::DnnlWindow(const Window& window) {
+  const bool flat = window.input[0] == 1 && window.kernel[0] == 1 && window.padding[0] == 0;
+  for (int i = flat ? 1 : 0; i < 3; ++i) {
+    input.push_back(window.input[i]);
+    output.push_back(window.output()[i]);
+    kernel.push_back(window.kernel[i]);
+    stride.push_back(window.stride[i]);
+    padding.push_back(window.padding[i]);
+    dilation.push_back(window.dilation[i] - 1);
+  }
+}
+
+memory::desc ChannelsLast(int64_t batch, int64_t channels, const memory::dims& positions) {
+  memory::dims sizes = {batch, channels};
+  sizes.insert(sizes.end(), positions.begin(), positions.end());
+  return {sizes, memory::data_type::f32,
+          positions.size() == 2 ? memory::format_tag::nhwc : memory::format_tag::ndhwc};
+}
+
+memory::desc RowMajor(const memory::dims& sizes) {
+  memory::dims strides(sizes.size(), 1);
+  for (size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];
+  return {sizes, memory::data_type::f32, strides};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,17 @@
+// Kernels on Highway, for work that oneDNN lacks or that is too small for its overhead.
+
+#pragma once
+
+#include "base/shape.h"
+#include "kernels/specs.h"
+
+namespace lockstep {
+
+// Each does what the Kernels method of the same name does.
+void VectorAdd(int64_t count, const float* a, const float* b, float* sum);
+void VectorSumRows(int64_t rows, int64_t width, const float* from, float* sums);
+
+// Some rows of Kernels::Cell if `dh` is null, and else of Kernels::CellBackward.
+void VectorCell(const CellStep& step, Range rows, const float* dh, float* carry);
+
+}  // namespace lockstep

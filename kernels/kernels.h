@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/specs.h"
+
+namespace lockstep {
+
+// The operations that layers are made of. specs.h gives shapes and layouts.
+//
+// Every kernel overwrites its outputs; none accumulates. Outputs may not overlap inputs unless that
+// is stated. For the same arguments and thread count a kernel gives the same bits every time.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual void Fill(int64_t count, float value, DevicePtr to) = 0;
+  // A `from_stride` of 0 repeats one row.
+  virtual void CopyRows(int64_t rows, int64_t width, DevicePtr from, int64_t from_stride,
+                        DevicePtr to, int64_t to_stride) = 0;
+  // [outer, a, b, inner] to [outer, b, a, inner].
+  virtual void Transpose(int64_t outer, int64_t a, int64_t b, int64_t inner, DevicePtr from,
+                         DevicePtr to) = 0;
+  // These two may work in place.
+  virtual void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) = 0;
+  virtual void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) = 0;
+  // [rows, width] to [width].
+  virtual void SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) = 0;
+
+  // `bias` and `dbias` may be null.
+  virtual void Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
+                    DevicePtr y) = 0;
+  virtual void ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr weights,
+                                DevicePtr dx) = 0;
+  virtual void ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy,
+                                   DevicePtr dweights, DevicePtr dbias) = 0;
+
+  // For a maximum, `choices` has the size of `y`, and holds what the back end needs to remember.
+  virtual void Pool(const PoolSpec& spec, DevicePtr x, DevicePtr y, DevicePtr choices) = 0;
+  virtual void PoolBackward(const PoolSpec& spec, DevicePtr dy, DevicePtr choices,
+                            DevicePtr dx) = 0;
+
+  // Both may work in place.
+  virtual void Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) = 0;
+  virtual void ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
+                                DevicePtr dx) = 0;
+
+  // Training writes the mean and the variance; inference and backward read them.
+  virtual void BatchNorm(const Normalization& norm, bool training, DevicePtr y) = 0;
+  virtual void BatchNormBackward(const Normalization& norm,
+                                 const NormalizationGradients& gradients) = 0;
+  virtual void LayerNorm(const Normalization& norm, DevicePtr y) = 0;
+  virtual void LayerNormBackward(const Normalization& norm,
+                                 const NormalizationGradients& gradients) = 0;
+
+  // Zeroes value j where Uniform(j) < rate and scales the rest. It is its own backward pass, and
+  // may work in place.
+  virtual void Dropout(const SampleNoise& noise, float rate, DevicePtr x, DevicePtr y) = 0;
+  virtual void RandomNormal(const SampleNoise& noise, DevicePtr y) = 0;
+
+  virtual void Gather(const Lookup& lookup, DevicePtr table, DevicePtr y) = 0;
+  // Rows with the same id are added in their order. Other rows of `dtable` become 0.
+  virtual void Scatter(const Lookup& lookup, DevicePtr dy, DevicePtr dtable) = 0;
+
+  virtual void Cell(const CellStep& step) = 0;
+  // For an LSTM, `carry` comes in as the gradient of c and leaves as that of c_before. For a GRU it
+  // leaves as the part of h_before's gradient that bypasses the product.
+  virtual void CellBackward(const CellStep& step, DevicePtr dh, DevicePtr carry) = 0;
+
+  // Writes one value to `sum`. For a loss, `gradient` may ask for that of the prediction.
+  virtual void SumScores(const Score& score, DevicePtr sum, DevicePtr gradient) = 0;
+
+  void Copy(int64_t count, DevicePtr from, DevicePtr to) {
+    if (from != to) CopyRows(1, count, from, count, to, count);
+  }
+};
+
+}  // namespace lockstep

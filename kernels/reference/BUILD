@@ -1,0 +1,14 @@
+cc_library(
+    name = "reference",
+    srcs = glob(["*.cc"]) + [
+        "activation.h",
+        "window.h",
+    ],
+    hdrs = ["reference.h"],
+    visibility = [
+        "//kernels:__subpackages__",
+        "//tests:__subpackages__",
+        "//tools:__subpackages__",
+    ],
+    deps = ["//kernels:host_device"],
+)

@@ -1,0 +1,107 @@
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "kernels/reference/reference.h"
+
+namespace lockstep {
+namespace {
+
+// BatchNorm and LayerNorm differ only in which values share their statistics.
+struct Groups {
+  int64_t count;
+  int64_t size;
+  int64_t group_stride;
+  int64_t value_stride;
+
+  int64_t At(int64_t group, int64_t i) const { return group * group_stride + i * value_stride; }
+};
+
+Groups ByChannel(const Normalization& norm) {
+  return {norm.channels, norm.rows(), 1, norm.channels};
+}
+Groups ByRow(const Normalization& norm) { return {norm.rows(), norm.channels, norm.channels, 1}; }
+
+double InverseDeviation(const Normalization& norm, int64_t group) {
+  return 1 / std::sqrt(double{norm.variance.as()[group]} + norm.epsilon);
+}
+
+double Standardized(const Normalization& norm, int64_t group, int64_t at) {
+  return (double{norm.x.as()[at]} - norm.mean.as()[group]) * InverseDeviation(norm, group);
+}
+
+void Measure(const Normalization& norm, const Groups& groups) {
+  const auto size = static_cast<double>(groups.size);
+  for (int64_t group = 0; group < groups.count; ++group) {
+    double mean = 0;
+    double variance = 0;
+    for (int64_t i = 0; i < groups.size; ++i) mean += norm.x.as()[groups.At(group, i)] / size;
+    for (int64_t i = 0; i < groups.size; ++i)
+      variance += std::pow(norm.x.as()[groups.At(group, i)] - mean, 2) / size;
+    norm.mean.as()[group] = static_cast<float>(mean);
+    norm.variance.as()[group] = static_cast<float>(variance);
+  }
+}
+
+void Normalize(const Normalization& norm, const Groups& groups, DevicePtr y) {
+  for (int64_t group = 0; group < groups.count; ++group) {
+    for (int64_t i = 0; i < groups.size; ++i) {
+      const int64_t at = groups.At(group, i);
+      const int64_t channel = at % norm.channels;
+      y.as()[at] = static_cast<float>(Standardized(norm, group, at) * norm.scale.as()[channel] +
+                                      norm.shift.as()[channel]);
+    }
+  }
+}
+
+void NormalizeBackward(const Normalization& norm, const Groups& groups,
+                       const NormalizationGradients& gradients) {
+  std::vector<double> dscale(norm.channels);
+  std::vector<double> dshift(norm.channels);
+  const auto scaled = [&](int64_t at) {
+    return double{gradients.dy.as()[at]} * norm.scale.as()[at % norm.channels];
+  };
+  for (int64_t group = 0; group < groups.count; ++group) {
+    double mean = 0;
+    double correlation = 0;
+    for (int64_t i = 0; i < groups.size; ++i) {
+      const int64_t at = groups.At(group, i);
+      dshift[at % norm.channels] += gradients.dy.as()[at];
+      dscale[at % norm.channels] += gradients.dy.as()[at] * Standardized(norm, group, at);
+      mean += scaled(at) / static_cast<double>(groups.size);
+      correlation += scaled(at) * Standardized(norm, group, at) / static_cast<double>(groups.size);
+    }
+    for (int64_t i = 0; i < groups.size; ++i) {
+      const int64_t at = groups.At(group, i);
+      gradients.dx.as()[at] =
+          static_cast<float>((scaled(at) - mean - Standardized(norm, group, at) * correlation) *
+                             InverseDeviation(norm, group));
+    }
+  }
+  std::ranges::copy(dscale, gradients.dscale.as());
+  std::ranges::copy(dshift, gradients.dshift.as());
+}
+
+}  // namespace
+
+void ReferenceKernels::BatchNorm(const Normalization& norm, bool training, DevicePtr y) {
+  if (training) Measure(norm, ByChannel(norm));
+  Normalize(norm, ByChannel(norm), y);
+}
+
+void ReferenceKernels::BatchNormBackward(const Normalization& norm,
+                                         const NormalizationGradients& gradients) {
+  NormalizeBackward(norm, ByChannel(norm), gradients);
+}
+
+void ReferenceKernels::LayerNorm(const Normalization& norm, DevicePtr y) {
+  Measure(norm, ByRow(norm));
+  Normalize(norm, ByRow(norm), y);
+}
+
+void ReferenceKernels::LayerNormBackward(const Normalization& norm,
+                                         const NormalizationGradients& gradients) {
+  NormalizeBackward(norm, ByRow(norm), gradients);
+}
+
+}  // namespace lockstep

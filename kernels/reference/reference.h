@@ -1,0 +1,55 @@
+#pragma once
+
+#include "kernels/host_device.h"
+
+namespace lockstep {
+
+// Every kernel as plain loops, with sums in double. They define what is right; tests hold the other
+// back ends against them.
+class ReferenceKernels : public Kernels {
+ public:
+  void Fill(int64_t count, float value, DevicePtr to) override;
+  void CopyRows(int64_t rows, int64_t width, DevicePtr from, int64_t from_stride, DevicePtr to,
+                int64_t to_stride) override;
+  void Transpose(int64_t outer, int64_t a, int64_t b, int64_t inner, DevicePtr from,
+                 DevicePtr to) override;
+  void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) override;
+  void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) override;
+  void SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) override;
+  void Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
+            DevicePtr y) override;
+  void ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr weights,
+                        DevicePtr dx) override;
+  void ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy, DevicePtr dweights,
+                           DevicePtr dbias) override;
+  void Pool(const PoolSpec& spec, DevicePtr x, DevicePtr y, DevicePtr choices) override;
+  void PoolBackward(const PoolSpec& spec, DevicePtr dy, DevicePtr choices, DevicePtr dx) override;
+  void Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) override;
+  void ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
+                        DevicePtr dx) override;
+  void BatchNorm(const Normalization& norm, bool training, DevicePtr y) override;
+  void BatchNormBackward(const Normalization& norm,
+                         const NormalizationGradients& gradients) override;
+  void LayerNorm(const Normalization& norm, DevicePtr y) override;
+  void LayerNormBackward(const Normalization& norm,
+                         const NormalizationGradients& gradients) override;
+  void Dropout(const SampleNoise& noise, float rate, DevicePtr x, DevicePtr y) override;
+  void RandomNormal(const SampleNoise& noise, DevicePtr y) override;
+  void Gather(const Lookup& lookup, DevicePtr table, DevicePtr y) override;
+  void Scatter(const Lookup& lookup, DevicePtr dy, DevicePtr dtable) override;
+  void Cell(const CellStep& step) override;
+  void CellBackward(const CellStep& step, DevicePtr dh, DevicePtr carry) override;
+  void SumScores(const Score& score, DevicePtr sum, DevicePtr gradient) override;
+};
+
+class ReferenceDevice : public HostDevice {
+ public:
+  std::string Description() const override { return "reference"; }
+  Kernels& kernels() override { return kernels_; }
+  absl::Status Synchronize(Event /*event*/) override { return absl::OkStatus(); }
+
+ private:
+  ReferenceKernels kernels_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,160 @@
+// The sizes and options of the kernels. Activations have their channels last: [batch, depth,
+// height, width, channels]. One and two dimensions are three with leading sizes of 1.
+
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/device_ptr.h"
+
+namespace lockstep {
+
+using Dims = std::array<int64_t, 3>;  // Depth, height, width.
+
+inline constexpr Dims kOnes = {1, 1, 1};
+inline constexpr int64_t Volume(const Dims& dims) { return dims[0] * dims[1] * dims[2]; }
+
+// A window that slides over an input with zeros, or nothing, around it.
+struct Window {
+  Dims input = kOnes;
+  Dims kernel = kOnes;
+  Dims stride = kOnes;
+  Dims padding = {0, 0, 0};
+  Dims dilation = kOnes;
+
+  // A size is 0 if the window does not fit.
+  constexpr Dims output() const {
+    Dims sizes{};
+    for (int i = 0; i < 3; ++i) {
+      const int64_t room = input[i] + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1;
+      sizes[i] = room < 0 ? 0 : room / stride[i] + 1;
+    }
+    return sizes;
+  }
+  bool operator==(const Window&) const = default;
+};
+
+// Weights are PyTorch's [out_channels, in_channels / groups, kernel...]. With the default window
+// this is a dense layer, and `batch` its rows.
+struct ConvSpec {
+  int64_t batch = 1;
+  int64_t in_channels = 1;
+  int64_t out_channels = 1;
+  int64_t groups = 1;
+  Window window;
+
+  bool is_dense() const { return groups == 1 && window == Window(); }
+  int64_t input_values() const { return batch * Volume(window.input) * in_channels; }
+  int64_t output_values() const { return batch * Volume(window.output()) * out_channels; }
+  int64_t weight_values() const {
+    return out_channels * (in_channels / groups) * Volume(window.kernel);
+  }
+  double flops() const {
+    return 2 * static_cast<double>(weight_values()) *
+           static_cast<double>(batch * Volume(window.output()));
+  }
+};
+
+// As in PyTorch, an average counts the padding, and the first of equal maxima gets the gradient.
+struct PoolSpec {
+  enum Kind : int64_t { kMax, kAverage };  // NOLINT(performance-enum-size): specs have no padding.
+
+  Kind kind = kMax;
+  int64_t batch = 1;
+  int64_t channels = 1;
+  Window window;
+
+  int64_t input_values() const { return batch * Volume(window.input) * channels; }
+  int64_t output_values() const { return batch * Volume(window.output()) * channels; }
+};
+
+enum class Activation : uint8_t { kRelu, kTanh, kSigmoid };
+
+// `x` is [batch, positions, channels]. BatchNorm has statistics for each channel, LayerNorm for
+// each of the batch * positions rows. `scale` and `shift` are [channels].
+struct Normalization {
+  int64_t batch = 1;
+  int64_t positions = 1;
+  int64_t channels = 1;
+  float epsilon = 0;
+  DevicePtr x;
+  DevicePtr scale;
+  DevicePtr shift;
+  DevicePtr mean;
+  DevicePtr variance;  // Biased.
+
+  int64_t rows() const { return batch * positions; }
+};
+
+struct NormalizationGradients {
+  DevicePtr dy;
+  DevicePtr dx;
+  DevicePtr dscale;
+  DevicePtr dshift;
+};
+
+// Random values for [samples, width]. Sample i draws from Random(keys[i]).For(salt), so it gets the
+// same in any batch. A key is a uint64 in two values.
+struct SampleNoise {
+  int64_t samples = 0;
+  int64_t width = 0;
+  DevicePtr keys;
+  uint64_t salt = 0;
+};
+
+// Rows of a [table_rows, width] table, chosen by `count` int32 ids.
+struct Lookup {
+  int64_t count = 0;
+  int64_t width = 0;
+  int64_t table_rows = 0;
+  DevicePtr ids;
+};
+
+// One time step of a recurrent cell, after its two products. An LSTM's gates are i, f, g, o, a
+// GRU's r, z, n; a row has each gate's `hidden` values in turn. States are [rows, hidden].
+struct CellStep {
+  enum Kind : uint8_t { kLstm, kGru };
+
+  Kind kind = kLstm;
+  Activation activation = Activation::kTanh;
+  int64_t rows = 0;
+  int64_t hidden = 0;
+  // Forward: in, the input's product with its bias; out, the gates. Backward: in, the gates; out,
+  // the gradient of the input's product.
+  DevicePtr gates;
+  // Forward: in, the state's product, unread if `h_before` is null. A GRU keeps what it needs
+  // there, and its backward pass leaves the gradient of that product. An LSTM's is the one in
+  // `gates`.
+  DevicePtr state_gates;
+  DevicePtr state_bias;
+  DevicePtr h_before;  // Null for zeros.
+  DevicePtr c_before;  // LSTM. Null for zeros.
+  DevicePtr h;
+  DevicePtr c;  // LSTM.
+
+  int64_t num_gates() const { return kind == kLstm ? 4 : 3; }
+};
+
+// A loss or a metric of `prediction`, [rows, width].
+struct Score {
+  enum Kind : uint8_t {
+    kCrossEntropy,  // Of logits. `target` is an int32 class for each row.
+    kTopK,          // 1 if that class is among the first k; a tie goes to the lower class.
+    // For the rest `target` is like `prediction`, and every value is a term.
+    kBinaryCrossEntropy,  // Of logits.
+    kBinaryAccuracy,
+    kSquaredError,
+    kAbsoluteError,
+  };
+
+  Kind kind = kCrossEntropy;
+  int64_t rows = 0;
+  int64_t width = 0;
+  int64_t k = 1;
+  int64_t terms_per_sample = 1;  // The sum, and its gradient, are divided by this.
+  DevicePtr prediction;
+  DevicePtr target;
+};
+
+}  // namespace lockstep

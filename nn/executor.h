@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kernels/device.h"
+#include "nn/graph.h"
+#include "nn/memory_plan.h"
+
+namespace lockstep {
+
+// Runs a graph on a device. All memory is allocated when it is made.
+//
+// The tensors lie in one array on the device, and their sums over the samples in another like it.
+// Where no layer couples its samples, a batch runs in pieces that stay in the cache. Their size
+// depends on the graph alone, so it is part of what makes the bits, and the same everywhere.
+class Executor {
+ public:
+  struct Options {
+    std::vector<Range> tensor_ranges;  // In the array. Weights follow the order of their layers.
+    int64_t max_batch = 1;
+    bool training = true;
+  };
+
+  struct Batch {
+    int64_t size = 0;
+    std::vector<DevicePtr> inputs;  // For each of the graph's: [size, ...].
+    DevicePtr keys;                 // See SampleNoise.
+  };
+
+  // Lets a worker overlap its traffic with a pass. An error ends the pass.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    // The next kernels read the array of tensors up to `end`.
+    virtual absl::Status NeedTensors(int64_t /*end*/) { return absl::OkStatus(); }
+    // The kernels queued so far complete the array of sums from `begin` on.
+    virtual absl::Status SumsComplete(int64_t /*begin*/) { return absl::OkStatus(); }
+  };
+
+  // `graph` and `device` must outlive it.
+  static absl::StatusOr<std::unique_ptr<Executor>> Make(const Graph& graph, Device& device,
+                                                        Options options);
+
+  // Writes the sums of all tensors.
+  absl::Status Train(const Batch& batch, DevicePtr tensors, DevicePtr sums, Listener& listener);
+  // Writes the sums of the metrics. `outputs` may ask for the graph's outputs too, each [size,
+  // ...].
+  absl::Status Evaluate(const Batch& batch, DevicePtr tensors, DevicePtr sums, Listener& listener,
+                        const std::vector<DevicePtr>& outputs = {});
+
+ private:
+  Executor(const Graph& graph, Device& device, Options options);
+
+  absl::StatusOr<DevicePtr> Allocate(int64_t values);
+  absl::Status AllocateAll();
+  absl::Status Run(const Batch& batch, bool training, DevicePtr tensors, DevicePtr sums,
+                   Listener& listener, const std::vector<DevicePtr>& outputs);
+  absl::Status Forward(const Batch& batch, Range piece, bool training, DevicePtr tensors,
+                       Listener& listener);
+  absl::Status Backward(bool training, DevicePtr sums, bool accumulate, Listener* listener);
+  DevicePtr BufferAt(int buffer) const {
+    return buffer == MemoryPlan::kNone ? DevicePtr() : buffers_[buffer];
+  }
+
+  const Graph& graph_;
+  Device& device_;
+  const Options options_;
+  const MemoryPlan plan_;
+  const int64_t piece_samples_;
+  std::vector<DeviceBuffer> allocations_;
+  std::vector<DevicePtr> buffers_;
+  std::vector<DevicePtr> values_;
+  std::vector<Pass> passes_;  // One for each node.
+  DevicePtr piece_sums_;      // Of the pieces after the first, to be added.
+};
+
+}  // namespace lockstep

@@ -1,0 +1,60 @@
+// A model with every shape known, ready to run.
+
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/shape.h"
+#include "nn/layer.h"
+#include "proto/tensor.pb.h"
+
+namespace lockstep {
+
+inline constexpr int kRowMajor = -1;
+
+// An array that flows between layers, by the shape of one sample.
+struct Value {
+  std::string name;
+  Shape shape;
+  // In memory this axis comes last, as the kernels want channels to; or kRowMajor.
+  int channel_axis = kRowMajor;
+  bool is_state = false;  // A recurrent layer's h or c.
+  bool needs_gradient = false;
+
+  int64_t size() const { return NumValues(shape); }
+};
+
+struct Node {
+  bool is_loss() const { return outputs.empty() && name == "loss"; }
+
+  std::string name;
+  std::string type;
+  int line = 0;
+  std::shared_ptr<const Layer> layer;
+  // Indices into the graph's values and tensors.
+  std::vector<int> inputs;
+  std::vector<int> outputs;
+  std::vector<int> tensors;
+};
+
+// An array of the data that the model reads.
+struct GraphInput {
+  std::string name;
+  int value = 0;
+  // If positive, the values are whole numbers below this, and the device gets them as int32.
+  int64_t index_limit = 0;
+  std::string index_meaning;  // What the limit counts, such as "classes".
+};
+
+struct Graph {
+  std::string name;
+  std::vector<Value> values;
+  std::vector<Node> nodes;  // In the order in which they run. Losses and metrics have no output.
+  std::vector<GraphInput> inputs;
+  std::vector<int> outputs;                                       // Row-major values.
+  google::protobuf::RepeatedPtrField<proto::TensorSpec> tensors;  // Sorted by kind, the loss first.
+};
+
+}  // namespace lockstep

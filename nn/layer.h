@@ -1,0 +1,51 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace lockstep {
+
+// What a layer works on in one pass over `batch` samples.
+struct Pass {
+  Kernels* kernels = nullptr;
+  int64_t batch = 0;
+  bool training = false;
+  DevicePtr keys;  // See SampleNoise.
+
+  std::vector<DevicePtr> inputs;
+  std::vector<DevicePtr> outputs;
+  std::vector<DevicePtr> tensors;
+  DevicePtr state;  // The layer's own; it lasts from Forward to Backward.
+
+  // An input's is null if nobody needs it. An output's is null if it is all zeros, which cannot be
+  // for the only output.
+  std::vector<DevicePtr> input_gradients;
+  std::vector<DevicePtr> output_gradients;
+  // What the servers get for each tensor, summed over the samples: a weight's gradient, a statistic
+  // or a metric.
+  std::vector<DevicePtr> tensor_sums;
+};
+
+// One operation of a graph. It holds sizes and no memory, so one layer serves any number of
+// devices. Backward overwrites every input gradient and tensor sum that is not null.
+class Layer {
+ public:
+  struct Traits {
+    int64_t state_values = 0;
+    int64_t state_values_per_sample = 0;
+    double flops_per_sample = 0;  // Of the forward pass, in products and sums.
+    bool works_in_place = false;  // The first output may be the first input, and its gradient too.
+    bool backward_reads_output = false;
+    bool couples_samples = false;  // A sample's result depends on the others in its slice.
+    int index_input = -1;          // The input that holds int32 indices, if there is one.
+  };
+
+  virtual ~Layer() = default;
+
+  virtual Traits traits() const = 0;
+  virtual void Forward(const Pass& pass) const = 0;
+  virtual void Backward(const Pass& pass) const = 0;
+};
+
+}  // namespace lockstep
