@@ -1,0 +1,23 @@
+cc_library(
+    name = "data",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    copts = [
+        "-ftree-vectorize",
+        "-fvect-cost-model=dynamic",
+    ],
+    visibility = [
+        "//feed:__pkg__",
+        "//tests:__subpackages__",
+        "//tools:__subpackages__",
+        "//worker:__pkg__",
+    ],
+    deps = [
+        "//base",
+        "//job",
+        "@conda//:jpeg",
+        "@conda//:png",
+        "@conda//:zip",
+        "@conda//:zlib",
+    ],
+)

@@ -1,0 +1,130 @@
+#include "data/array_dataset.h"
+
+#include <optional>
+
+#include "base/text.h"
+#include "data/augment.h"
+
+namespace lockstep {
+namespace {
+
+bool HoldsPixelBytes(const Array& array) {
+  return array.type.kind == ElementType::kUnsigned && array.type.bytes == 1 &&
+         array.shape.size() >= 2;
+}
+
+// [channels, height, width], or empty if the samples are no images.
+Shape AsImage(Shape sample) {
+  if (sample.size() == 2) sample.insert(sample.begin(), 1);
+  return sample.size() == 3 ? sample : Shape();
+}
+
+class ArrayDataset : public Dataset {
+ public:
+  ArrayDataset(std::string path, Arrays arrays, std::optional<Augmenter> augmenter)
+      : path_(std::move(path)),
+        arrays_(arrays.by_name.begin(), arrays.by_name.end()),
+        locate_(std::move(arrays.locate)),
+        augmenter_(std::move(augmenter)) {
+    notes = std::move(arrays.notes);
+  }
+
+  int64_t size() const override { return arrays_.empty() ? 0 : arrays_[0].second.samples(); }
+
+  std::vector<Field> fields() const override {
+    std::vector<Field> fields;
+    for (const auto& [name, array] : arrays_) {
+      fields.push_back(
+          {name, augmenter_ && name == kDataField ? augmenter_->shape() : array.sample_shape(),
+           array.classes});
+    }
+    return fields;
+  }
+
+  absl::Status Read(int64_t sample, int field, Random random,
+                    std::span<float> values) const override {
+    const auto& [name, array] = arrays_[field];
+    if (augmenter_ && name == kDataField) {
+      const Shape shape = AsImage(array.sample_shape());
+      std::vector<float> pixels(NumValues(shape));
+      array.Read<float>(sample, pixels);
+      augmenter_->Apply(PlanarView(pixels, shape), random, values);
+      return absl::OkStatus();
+    }
+    array.Read(sample, values);
+    if (name == kDataField && HoldsPixelBytes(array)) {
+      for (float& value : values) value /= 255;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadExact(int64_t sample, int field, std::span<double> values) const override {
+    if (augmenter_ && arrays_[field].first == kDataField)
+      return BadInput("the model takes `data` as ids, so image flags do not apply");
+    arrays_[field].second.Read(sample, values);
+    return absl::OkStatus();
+  }
+
+  std::string Locate(int64_t sample) const override {
+    return locate_ ? locate_(sample) : absl::StrCat(path_, ": sample ", sample);
+  }
+
+ private:
+  const std::string path_;
+  const std::vector<std::pair<std::string, Array>> arrays_;
+  const std::function<std::string(int64_t)> locate_;
+  const std::optional<Augmenter> augmenter_;
+};
+
+// A flat row of the right length, such as a CSV's, takes --image_shape as its own.
+void TakeShape(const Shape& shape, Array& array) {
+  const Shape sample = array.sample_shape();
+  const bool is_flat =
+      sample.size() == 1 && CheckedNumValues(shape, Array::kMaxSampleValues) == sample[0];
+  if (!is_flat) return;
+  int64_t stride = array.strides[1] * sample[0];
+  array.shape.resize(1);
+  array.strides.resize(1);
+  for (const int64_t size : shape) {
+    array.shape.push_back(size);
+    array.strides.push_back(stride /= size);
+  }
+}
+
+absl::StatusOr<std::optional<Augmenter>> AugmenterFor(const DataRequest& request, Array& data) {
+  const Shape asked(request.job.image_shape().begin(), request.job.image_shape().end());
+  if (!asked.empty()) TakeShape(asked, data);
+  const bool keeps_shape = asked.empty() || WithoutOnes(asked) == WithoutOnes(data.sample_shape());
+  if (keeps_shape && !ChangesPixels(request.job)) return std::nullopt;
+  const Shape image = AsImage(data.sample_shape());
+  if (image.empty() || (!keeps_shape && (asked.size() != 3 || asked[0] != image[0]))) {
+    return BadInput(
+        request.path, ": the image flags expect samples of shape ",
+        keeps_shape ? "[channels, height, width]" : ShapeText(asked) + " or another size",
+        ", found ", ShapeText(data.sample_shape()));
+  }
+  ASSIGN_OR_RETURN(Augmenter augmenter,
+                   Augmenter::Make(request, keeps_shape ? image : asked, HoldsPixelBytes(data)));
+  return augmenter;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Dataset>> MakeArrayDataset(const DataRequest& request,
+                                                          Arrays arrays) {
+  for (const auto& [name, array] : arrays.by_name) {
+    const auto& [first_name, first] = *arrays.by_name.begin();
+    if (array.samples() == first.samples()) continue;
+    return BadInput(request.path, ": ", first_name, " has ", Count(first.samples(), "sample"),
+                    ", but ", name, " has ", array.samples(), " (its shape is ",
+                    ShapeText(array.shape), "; the samples come first)");
+  }
+  std::optional<Augmenter> augmenter;
+  if (const auto data = arrays.by_name.find(std::string(kDataField));
+      data != arrays.by_name.end() && data->second.samples() > 0) {
+    ASSIGN_OR_RETURN(augmenter, AugmenterFor(request, data->second));
+  }
+  return std::make_unique<ArrayDataset>(request.path, std::move(arrays), std::move(augmenter));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,202 @@
+#include "data/csv.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "base/text.h"
+#include "data/csv_rows.h"
+#include "data/csv_table.h"
+
+namespace lockstep {
+namespace {
+
+// The columns that the model gets.
+struct Selection {
+  std::vector<int> features;
+  std::optional<int> label;
+  std::vector<std::string> classes;  // If the labels are words.
+};
+
+// Line numbers, kept only where they jump.
+class RowLines {
+ public:
+  void Add(int64_t row, int64_t line) {
+    if (jumps_.empty() || Of(row) != line) jumps_[row] = line;
+  }
+  int64_t Of(int64_t row) const {
+    const auto [first_row, first_line] = *std::prev(jumps_.upper_bound(row));
+    return first_line + row - first_row;
+  }
+
+ private:
+  std::map<int64_t, int64_t> jumps_;
+};
+
+// A column of dates or names may have a stray number. One of numbers with some words is a mistake.
+bool IsNumeric(const CsvTable::Column& column) {
+  return column.numbers > 0 && column.numbers * 10 >= column.texts;
+}
+
+absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted) {
+  wanted = absl::StripAsciiWhitespace(wanted);
+  std::vector<std::string> names;
+  for (const CsvTable::Column& column : table.columns) names.push_back(column.name);
+  if (std::ranges::count(names, wanted) > 1)
+    return BadInput(table.path, " has several columns called ", Quoted(wanted), "; give a number");
+  auto found = std::ranges::find(names, wanted);
+  if (found == names.end())
+    found = std::ranges::find_if(
+        names, [&](const std::string& name) { return absl::EqualsIgnoreCase(name, wanted); });
+  if (found != names.end()) return static_cast<int>(found - names.begin());
+  const int count = static_cast<int>(names.size());
+  if (int number = 0; absl::SimpleAtoi(wanted, &number) && number >= -count && number < count)
+    return (number + count) % count;
+  std::erase(names, "");
+  return BadInput(table.path, " has no column ", Quoted(wanted), " among its ", count,
+                  Suggestion(wanted, names));
+}
+
+absl::StatusOr<std::optional<int>> LabelColumn(const CsvTable& table, const DataRequest& request) {
+  if (!request.job.label_column().empty()) return FindColumn(table, request.job.label_column());
+  if (const absl::StatusOr<int> named = FindColumn(table, kLabelField); named.ok()) return *named;
+  if (!request.Wants(kLabelField)) return std::nullopt;
+  return static_cast<int>(table.columns.size()) - 1;
+}
+
+absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& request,
+                                 std::vector<std::string>& notes) {
+  Selection selection;
+  ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request));
+  for (const std::string_view name :
+       absl::StrSplit(request.job.feature_columns(), ',', absl::SkipWhitespace())) {
+    ASSIGN_OR_RETURN(selection.features.emplace_back(), FindColumn(table, name));
+  }
+  const bool has_header = std::ranges::any_of(
+      table.columns, [](const CsvTable::Column& column) { return !column.name.empty(); });
+  for (int i = 0; request.job.feature_columns().empty() && i < std::ssize(table.columns); ++i) {
+    const CsvTable::Column& column = table.columns[i];
+    if (i == selection.label && request.job.window() == 0) continue;
+    // pandas writes its row numbers first, under no name.
+    if (IsNumeric(column) && !(i == 0 && has_header && column.name.empty())) {
+      selection.features.push_back(i);
+    } else if (column.numbers + column.texts > 0) {
+      notes.push_back(
+          absl::StrCat("Ignored ", table.ColumnName(i), " of ", table.path,
+                       IsNumeric(column) ? ", which has no name" : ", which holds no numbers"));
+    }
+  }
+  if (selection.features.empty())
+    return BadInput(table.path,
+                    " has no column of numbers besides the label; for a series, give --window");
+  if (!request.Wants(kLabelField)) selection.label.reset();
+  notes.push_back(
+      absl::StrCat(table.path, ": ", Count(table.rows, "row"), " with ",
+                   Count(std::ssize(selection.features), "feature"),
+                   selection.label ? "; the label is " + table.ColumnName(*selection.label) : ""));
+  return selection;
+}
+
+std::string_view CellOf(const CsvRows& rows, int column) {
+  return column < std::ssize(rows.cells()) ? rows.cells()[column] : std::string_view();
+}
+
+absl::StatusOr<std::vector<std::string>> ClassesOf(const CsvTable& table, int column) {
+  constexpr size_t kMaxClasses = 100'000;
+  std::set<std::string, std::less<>> classes;
+  ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
+  while (rows.Next()) {
+    if (rows.line_number() >= table.first_line && !CellOf(rows, column).empty())
+      classes.emplace(CellOf(rows, column));
+    if (classes.size() > kMaxClasses)
+      return BadInput(table.path, ": the label, ", table.ColumnName(column), ", has more than ",
+                      kMaxClasses, " different words");
+  }
+  return std::vector(classes.begin(), classes.end());
+}
+
+// Writes each row's features, and then its label, as doubles.
+absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
+                              const proto::Job& job, RowLines& lines) {
+  std::vector<int> columns = selection.features;
+  if (selection.label) columns.push_back(*selection.label);
+  ASSIGN_OR_RETURN(const char decimal, table.DecimalMark(columns, job));
+  ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
+  ASSIGN_OR_RETURN(SpillFile values, SpillFile::Make());
+  int64_t row = 0;
+  while (rows.Next()) {
+    if (rows.line_number() < table.first_line) continue;
+    lines.Add(row++, rows.line_number());
+    for (size_t i = 0; i < columns.size(); ++i) {
+      const std::string_view cell = CellOf(rows, columns[i]);
+      const bool is_class = i == selection.features.size() && !selection.classes.empty();
+      const auto known = std::ranges::lower_bound(selection.classes, cell);
+      std::optional<double> value = is_class ? std::nullopt : ParseCsvNumber(cell, decimal);
+      if (is_class && known != selection.classes.end() && *known == cell)
+        value = known - selection.classes.begin();
+      if (!value) {
+        return BadInput(table.path, " line ", rows.line_number(), ", ",
+                        table.ColumnName(columns[i]), ": expected ",
+                        is_class ? "a class of the training data" : "a number", ", found ",
+                        cell.empty() ? "nothing" : Quoted(cell));
+      }
+      RETURN_IF_ERROR(values.Append(BytesOf(*value)));
+    }
+  }
+  RETURN_IF_ERROR(rows.status());
+  if (row != table.rows) return BadInput(table.path, " changed while it was read");
+  return values.Map();
+}
+
+}  // namespace
+
+absl::StatusOr<Arrays> ReadCsv(const DataRequest& request) {
+  Arrays arrays;
+  ASSIGN_OR_RETURN(const CsvTable table, CsvTable::Survey(request.path, request.job));
+  if (table.rows == 0) return arrays;
+  ASSIGN_OR_RETURN(Selection selection, Select(table, request, arrays.notes));
+  if (selection.label && !IsNumeric(table.columns[*selection.label])) {
+    ASSIGN_OR_RETURN(selection.classes, request.classes.empty() ? ClassesOf(table, *selection.label)
+                                                                : request.classes);
+  }
+  RowLines lines;
+  ASSIGN_OR_RETURN(const Bytes values, Convert(table, selection, request.job, lines));
+
+  // Windows overlap in the same values.
+  const ElementType type = {ElementType::kFloat, sizeof(double)};
+  const int64_t features = std::ssize(selection.features);
+  const int64_t width = features + (selection.label ? 1 : 0);
+  const int64_t window = request.job.window();
+  const int64_t samples =
+      window == 0 ? table.rows : table.rows - window + (selection.label ? 0 : 1);
+  if (samples < 1)
+    return BadInput(request.path, " has ", Count(table.rows, "row"),
+                    ", too few for --window=", window);
+  Array& data = arrays.by_name[std::string(kDataField)];
+  data = window == 0 ? Array{{samples, features}, {width, 1}, type, values}
+                     : Array{{samples, window, features}, {width, width, 1}, type, values};
+  RETURN_IF_ERROR(InContext(request.path, Array::BytesOf(data.shape, type).status()));
+  if (selection.label) {
+    const bool each_step = window > 0 && request.job.window_label() == proto::Job::each;
+    Array& label = arrays.by_name[std::string(kLabelField)];
+    label = {{samples},
+             {width},
+             type,
+             values.Part(((each_step ? 1 : window) * width + features) * sizeof(double)),
+             selection.classes};
+    if (each_step) {
+      label.shape.push_back(window);
+      label.strides.push_back(width);
+    }
+  }
+  arrays.locate = [path = request.path, lines](int64_t sample) {
+    return absl::StrCat(path, " line ", lines.Of(sample));
+  };
+  return arrays;
+}
+
+}  // namespace lockstep

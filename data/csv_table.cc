@@ -1,0 +1,245 @@
+#include "data/csv_table.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "base/text.h"
+#include "data/csv_rows.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kPreviewRows = 200;
+constexpr size_t kPreviewCells = 100'000;
+constexpr size_t kFewestPreviewRows = 4;
+
+struct Row {
+  std::vector<std::string> cells;
+  int64_t line = 0;
+  int64_t numbers = 0;
+};
+
+// The start of the file, as it reads with one separator.
+struct Preview {
+  char separator = ',';
+  std::vector<Row> rows;
+  size_t width = 0;     // The usual one of rows with numbers.
+  int64_t numbers = 0;  // In rows of that width.
+  int64_t texts_with_separators = 0;
+  absl::Status status;
+};
+
+bool IsNumber(std::string_view cell) {
+  return ParseCsvNumber(cell, '.') || ParseCsvNumber(cell, ',');
+}
+
+Preview PreviewWith(const std::string& path, char separator) {
+  Preview preview = {separator};
+  absl::StatusOr<CsvRows> rows = CsvRows::Open(path, separator);
+  size_t cells = 0;
+  const auto wants_more = [&] {
+    return preview.rows.size() < (cells < kPreviewCells ? kPreviewRows : kFewestPreviewRows);
+  };
+  while (rows.ok() && wants_more() && rows->Next()) {
+    preview.rows.push_back(
+        {rows->cells(), rows->line_number(), std::ranges::count_if(rows->cells(), IsNumber)});
+    cells += rows->cells().size();
+  }
+  preview.status = rows.ok() ? rows->status() : rows.status();
+  std::map<size_t, int> widths;
+  for (const Row& row : preview.rows) widths[row.cells.size()] += row.numbers > 0 ? 1 : 0;
+  for (const auto& [width, count] : widths) {
+    if (count > 0 && (preview.width == 0 || count >= widths[preview.width])) preview.width = width;
+  }
+  for (const Row& row : preview.rows) {
+    if (row.numbers == 0 || row.cells.size() != preview.width) continue;
+    preview.numbers += row.numbers;
+    // "1,5;2,5" read with commas has the cell "5;2".
+    preview.texts_with_separators += std::ranges::count_if(row.cells, [](const std::string& cell) {
+      const size_t at = cell.find_first_of(";\t|");
+      return at != std::string::npos &&
+             (absl::ascii_isdigit(cell[0]) || absl::ascii_isdigit(cell.back()));
+    });
+  }
+  return preview;
+}
+
+// The last row without numbers before the first with some: the header, if it is as wide.
+const Row* RowAboveNumbers(const Preview& preview) {
+  const auto first =
+      std::ranges::find_if(preview.rows, [](const Row& row) { return row.numbers > 0; });
+  return first == preview.rows.begin() ? nullptr : &*(first - 1);
+}
+
+absl::StatusOr<Preview> ChooseSeparator(const std::string& path, std::string_view given) {
+  if (given == "tab" || given == "\\t") given = "\t";
+  if (given.size() > 1)
+    return BadInput("--csv_separator must be one character, or tab, not ", Quoted(given));
+  if (!given.empty()) return PreviewWith(path, given[0]);
+  const Preview commas = PreviewWith(path, ',');
+  // Excel's own hint.
+  if (const Preview hinted = PreviewWith(path, '=');
+      !hinted.rows.empty() && hinted.rows[0].cells.size() == 2 &&
+      hinted.rows[0].cells[0] == "sep" && hinted.rows[0].cells[1].size() == 1) {
+    return PreviewWith(path, hinted.rows[0].cells[1][0]);
+  }
+  Preview best = commas;
+  for (const char separator : {';', '\t', '|'}) {
+    Preview other = PreviewWith(path, separator);
+    const bool best_is_wrong = best.texts_with_separators > 0 || best.numbers < other.numbers;
+    if (other.width > 1 && other.texts_with_separators == 0 && best_is_wrong)
+      best = std::move(other);
+  }
+  if (best.numbers == 0) {
+    if (Preview spaces = PreviewWith(path, ' '); spaces.width > 1) return spaces;
+  }
+  // "1,5" on each line is two columns, or one with a decimal comma. Only a header can tell.
+  if (best.separator == ',' && best.width <= 2) {
+    Preview single = PreviewWith(path, ';');
+    const auto has_numbers = [](const Row& row) { return row.numbers > 0; };
+    if (best.width == 2 && single.width == 1 &&
+        single.numbers == std::ranges::count_if(best.rows, has_numbers)) {
+      const Row* header = RowAboveNumbers(best);
+      if (header == nullptr) {
+        return BadInput(path, " line ", best.rows[0].line,
+                        " may be two columns, or one with a decimal comma; give --csv_separator=, "
+                        "or --csv_decimal=comma");
+      }
+      if (header->cells.size() == 1) return single;
+    }
+  }
+  return best;
+}
+
+// A header may have numbers for names. It gives itself away by a word above a column of numbers.
+bool IsHeader(const Row& row, const Row& next) {
+  int64_t words_above_numbers = 0;
+  for (size_t i = 0; i < std::min(row.cells.size(), next.cells.size()); ++i) {
+    const std::string& cell = row.cells[i];
+    const bool is_missing_value = cell.empty() || cell[0] == '#' ||
+                                  absl::StrContains("|na|n/a|nan|null|none|inf|-inf|?|-|",
+                                                    "|" + absl::AsciiStrToLower(cell) + "|");
+    words_above_numbers += !is_missing_value && !absl::ascii_isdigit(cell[0]) && !IsNumber(cell) &&
+                                   IsNumber(next.cells[i])
+                               ? 1
+                               : 0;
+  }
+  // pandas names the columns of a bare array 0, 1, 2, ...
+  const size_t unnamed = row.cells[0].empty() ? 1 : 0;
+  bool counts_up = row.cells.size() >= 3 || (unnamed == 1 && !next.cells[0].empty());
+  for (size_t i = unnamed; i < row.cells.size(); ++i)
+    counts_up = counts_up && row.cells[i] == absl::StrCat(i - unnamed);
+  return words_above_numbers > 0 ||
+         (counts_up && !std::ranges::all_of(next.cells, [](const std::string& cell) {
+            return cell.find_first_of(".,") == std::string::npos;
+          }));
+}
+
+// Whatever stands above the header, or above the first row of values, is a title.
+void FindStart(const Preview& preview, CsvTable& table) {
+  const auto& rows = preview.rows;
+  auto first = std::ranges::find_if(rows, [&](const Row& row) {
+    return row.numbers > 0 && row.cells.size() >= std::min<size_t>(2, preview.width);
+  });
+  // Rows such as "Year;2024" may stand above the header, too.
+  const auto wide_words = std::ranges::find_if(
+      rows, [&](const Row& row) { return row.numbers == 0 && row.cells.size() >= preview.width; });
+  const auto is_narrow = [&](const Row& row) { return row.cells.size() < preview.width; };
+  if (wide_words != rows.end() && wide_words > first && std::all_of(first, wide_words, is_narrow))
+    first = wide_words + 1;
+  if (first == rows.end()) return;
+  const Row* header = nullptr;
+  if (first != rows.begin() && (first - 1)->cells.size() >= preview.width) {
+    header = &*(first - 1);
+  } else if (first + 1 != rows.end() && IsHeader(*first, *(first + 1))) {
+    header = &*first++;
+  }
+  table.first_line = first->line;
+  table.columns.resize(header != nullptr ? std::max(preview.width, header->cells.size())
+                                         : preview.width);
+  for (size_t i = 0; header != nullptr && i < header->cells.size(); ++i)
+    table.columns[i].name = header->cells[i];
+}
+
+void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
+  if (cell.empty()) return;
+  const std::optional<double> with_point = ParseCsvNumber(cell, '.');
+  const std::optional<double> with_comma =
+      cell.find_first_of(".,") == std::string::npos ? with_point : ParseCsvNumber(cell, ',');
+  ++(with_point || with_comma ? column.numbers : column.texts);
+  if (with_point == with_comma) return;
+  int64_t& first_line = !with_comma   ? column.line_with_point
+                        : !with_point ? column.line_with_comma
+                                      : column.line_in_doubt;
+  if (first_line != 0) return;
+  first_line = line;
+  if (with_point && with_comma) column.cell_in_doubt = cell;
+}
+
+}  // namespace
+
+absl::StatusOr<CsvTable> CsvTable::Survey(const std::string& path, const proto::Job& job) {
+  const bool decimal_comma = job.csv_decimal() == "comma" || job.csv_decimal() == ",";
+  if (!decimal_comma && !job.csv_decimal().empty() && job.csv_decimal() != "point" &&
+      job.csv_decimal() != ".") {
+    return BadInput("--csv_decimal must be point or comma, not ", Quoted(job.csv_decimal()));
+  }
+  absl::StatusOr<Preview> preview = ChooseSeparator(path, job.csv_separator());
+  if (!preview.ok() && job.csv_separator().empty() && !job.csv_decimal().empty())
+    preview = PreviewWith(path, decimal_comma ? ';' : ',');
+  RETURN_IF_ERROR(preview.status());
+  RETURN_IF_ERROR(preview->status);
+  CsvTable table = {.path = path, .separator = preview->separator};
+  FindStart(*preview, table);
+  if (table.columns.empty()) {
+    if (preview->rows.size() <= 2) return table;  // At most a title and a header: an empty shard.
+    return BadInput(path, " has no rows of numbers; if it is a workbook, save it as CSV");
+  }
+  ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(path, table.separator));
+  while (rows.Next()) {
+    if (rows.line_number() < table.first_line) continue;
+    if (rows.cells().size() > table.columns.size()) {
+      return BadInput(path, " line ", rows.line_number(), ": expected ",
+                      Count(std::ssize(table.columns), "cell"), ", found ", rows.cells().size());
+    }
+    ++table.rows;
+    for (size_t i = 0; i < rows.cells().size(); ++i)
+      NoteCell(rows.cells()[i], rows.line_number(), table.columns[i]);
+  }
+  RETURN_IF_ERROR(rows.status());
+  return table;
+}
+
+absl::StatusOr<char> CsvTable::DecimalMark(const std::vector<int>& used,
+                                           const proto::Job& job) const {
+  if (!job.csv_decimal().empty())
+    return job.csv_decimal() == "comma" || job.csv_decimal() == "," ? ',' : '.';
+  int64_t point = 0;
+  int64_t comma = 0;
+  const Column* doubt = nullptr;
+  for (const int i : used) {
+    point = std::max(point, columns[i].line_with_point);
+    comma = std::max(comma, columns[i].line_with_comma);
+    if (columns[i].line_in_doubt != 0) doubt = &columns[i];
+  }
+  if (point != 0 && comma != 0)
+    return BadInput(path, " has a decimal point on line ", point, " and a decimal comma on line ",
+                    comma);
+  if (comma != 0) return ',';
+  // Where commas separate the cells, a point is a decimal point.
+  if (point != 0 || doubt == nullptr ||
+      (separator != ';' && !absl::StrContains(doubt->cell_in_doubt, ',')))
+    return '.';
+  return BadInput(path, " line ", doubt->line_in_doubt, ": ", Quoted(doubt->cell_in_doubt),
+                  " may have a decimal mark or grouped thousands; give --csv_decimal=point or "
+                  "--csv_decimal=comma");
+}
+
+std::string CsvTable::ColumnName(int column) const {
+  return columns[column].name.empty() ? absl::StrCat("column ", column)
+                                      : "column " + Quoted(columns[column].name);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,41 @@
+// Works out the layout of a CSV file as spreadsheets save it.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+struct CsvTable {
+  struct Column {
+    std::string name;  // From the header, or empty.
+    int64_t numbers = 0;
+    int64_t texts = 0;
+    // Over its cells that are numbers by one decimal mark only, or differ between the two.
+    int64_t line_with_point = 0;
+    int64_t line_with_comma = 0;
+    int64_t line_in_doubt = 0;
+    std::string cell_in_doubt;
+  };
+
+  // Reads the whole file once. Where it leaves doubt, the error names the flag that settles it.
+  static absl::StatusOr<CsvTable> Survey(const std::string& path, const proto::Job& job);
+
+  // '.' or ',', as the given columns use it.
+  absl::StatusOr<char> DecimalMark(const std::vector<int>& used, const proto::Job& job) const;
+
+  // "column 'price'", or "column 3"
+  std::string ColumnName(int column) const;
+
+  std::string path;
+  char separator = ',';
+  int64_t first_line = 0;  // Of the first row of values.
+  int64_t rows = 0;
+  std::vector<Column> columns;
+};
+
+}  // namespace lockstep

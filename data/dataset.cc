@@ -1,0 +1,121 @@
+#include "data/dataset.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/ascii.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "data/array_dataset.h"
+#include "data/csv.h"
+#include "data/idx.h"
+#include "data/image_dataset.h"
+#include "data/image_folder.h"
+#include "data/npy.h"
+#include "data/npz.h"
+#include "data/recordio.h"
+#include "job/job.h"
+
+namespace lockstep {
+namespace {
+
+enum class Format : uint8_t { kFolder, kRecordIo, kIdx, kNpy, kNpz, kCsv };
+
+absl::StatusOr<Format> FormatOf(const std::string& path) {
+  if (IsFolder(path)) return Format::kFolder;
+  ASSIGN_OR_RETURN(const RandomAccessFile file, RandomAccessFile::Open(path));
+  ASSIGN_OR_RETURN(const std::string start, file.Read(0, 8));
+  const std::string extension =
+      absl::AsciiStrToLower(std::filesystem::path(path).extension().string());
+  if (start.starts_with(BytesOf(kRecordMagic)) || extension == ".rec") return Format::kRecordIo;
+  if (start.starts_with("\x93NUMPY")) return Format::kNpy;
+  if (start.starts_with("PK") && extension != ".csv" && extension != ".xlsx" && extension != ".ods")
+    return Format::kNpz;
+  if (extension == ".csv" || extension == ".tsv" || extension == ".txt") return Format::kCsv;
+  if (start.starts_with("\x1f\x8b") || start.starts_with(std::string_view("\0\0", 2)))
+    return Format::kIdx;
+  if (start.empty()) return BadInput(path, " is empty");
+  return BadInput(
+      path,
+      " is in no format that Lockstep reads: IDX, .npy, .npz, .rec, .csv or a folder of images");
+}
+
+// A flag that the format has no use for would be ignored, so it is refused.
+absl::Status CheckFlagsApply(const DataRequest& request, Format format) {
+  const auto refuse = [&](std::string_view flag, std::string_view formats) {
+    return BadInput(flag, " is for ", formats, ", which ", request.path, " is not");
+  };
+  if (!request.label_path.empty() && format != Format::kIdx && format != Format::kNpy)
+    return refuse("a label file", "an IDX or .npy file");
+  if (!request.index_path.empty() && format != Format::kRecordIo)
+    return refuse("an .idx", "a .rec file");
+  if (!request.training) return absl::OkStatus();
+  if (request.job.skip_damaged() && format != Format::kRecordIo && format != Format::kFolder) {
+    return refuse("--skip_damaged", "a .rec file or a folder of images");
+  }
+  for (const char* flag :
+       {"label_column", "feature_columns", "window", "csv_separator", "csv_decimal"}) {
+    if (format != Format::kCsv && WasGiven(request.job, flag))
+      return refuse(absl::StrCat("--", flag), "a CSV file");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Dataset>> OpenFormat(const DataRequest& request, Format format) {
+  if (format == Format::kFolder || format == Format::kRecordIo) {
+    ASSIGN_OR_RETURN(auto images,
+                     format == Format::kFolder ? OpenImageFolder(request) : OpenRecordIo(request));
+    return MakeImageDataset(request, std::move(images));
+  }
+  ASSIGN_OR_RETURN(Arrays arrays, format == Format::kIdx   ? ReadIdx(request)
+                                  : format == Format::kNpy ? ReadNpy(request)
+                                  : format == Format::kNpz ? ReadNpz(request)
+                                                           : ReadCsv(request));
+  return MakeArrayDataset(request, std::move(arrays));
+}
+
+}  // namespace
+
+bool DataRequest::Wants(std::string_view name) const {
+  return std::ranges::find(wanted, name, &Wanted::name) != wanted.end();
+}
+
+absl::StatusOr<std::unique_ptr<Dataset>> OpenDataset(const DataRequest& request) {
+  ASSIGN_OR_RETURN(const Format format, FormatOf(request.path));
+  RETURN_IF_ERROR(CheckFlagsApply(request, format));
+  return OpenFormat(request, format);
+}
+
+absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset) {
+  constexpr int64_t kSamples = 16;
+  absl::crc32c_t checksum{0};
+  const std::vector<Dataset::Field> fields = dataset.fields();
+  for (int64_t i = 0; i < kSamples && dataset.size() > 0; ++i) {
+    for (int field = 0; field < std::ssize(fields); ++field) {
+      std::vector<float> values(NumValues(fields[field].shape));
+      RETURN_IF_ERROR(
+          dataset.Read(i * (dataset.size() - 1) / (kSamples - 1), field, Random(), values));
+      checksum = absl::ExtendCrc32c(checksum, Bytes::Own(std::move(values)).view());
+    }
+  }
+  return static_cast<uint32_t>(checksum);
+}
+
+absl::Status CheckIndices(const Dataset& dataset, int field, int64_t limit,
+                          std::string_view meaning) {
+  const Dataset::Field info = dataset.fields()[field];
+  std::vector<double> values(NumValues(info.shape));
+  for (int64_t sample = 0; sample < dataset.size(); ++sample) {
+    RETURN_IF_ERROR(dataset.ReadExact(sample, field, values));
+    for (const double value : values) {
+      if (value >= 0 && value < static_cast<double>(limit) && value == std::trunc(value)) continue;
+      return BadInput(dataset.Locate(sample), " has the ", info.name, " ", NumberText(value),
+                      ", but the model has ", limit, " ", meaning,
+                      ": expected a whole number from 0 to ", limit - 1);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep

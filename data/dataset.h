@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/random.h"
+#include "base/shape.h"
+#include "base/status.h"
+#include "proto/job.pb.h"
+
+namespace lockstep {
+
+inline constexpr std::string_view kDataField = "data";
+inline constexpr std::string_view kLabelField = "label";
+
+// Numbered samples, each with the same named arrays. All const methods are thread-safe.
+class Dataset {
+ public:
+  struct Field {
+    std::string name;
+    Shape shape;  // Of one sample.
+    std::vector<std::string>
+        classes;  // The names behind the values 0, 1, ..., if the data has any.
+  };
+
+  virtual ~Dataset() = default;
+
+  virtual int64_t size() const = 0;
+  virtual std::vector<Field> fields() const = 0;
+
+  // What the model is to see. `random` belongs to this sample and epoch, and decides augmentation.
+  virtual absl::Status Read(int64_t sample, int field, Random random,
+                            std::span<float> values) const = 0;
+  // The stored numbers, exactly and unscaled: for classes and ids.
+  virtual absl::Status ReadExact(int64_t sample, int field, std::span<double> values) const = 0;
+
+  // Where to find a sample, for a message: "train.rec: record 7 at offset 1024".
+  virtual std::string Locate(int64_t sample) const = 0;
+
+  // What was guessed, scaled or left out, as sentences for the log.
+  std::vector<std::string> notes;
+};
+
+// What to open, and how.
+struct DataRequest {
+  struct Wanted {
+    std::string name;
+    bool optional = false;
+  };
+
+  bool Wants(std::string_view name) const;
+
+  std::string path;
+  std::string label_path;  // From a flag, or empty.
+  std::string index_path;
+  bool training = false;  // Only training data is augmented.
+  std::vector<Wanted> wanted;
+  Shape usual_shape;                 // Of the model's input `data`.
+  std::vector<std::string> classes;  // Of the training data, for validation data to follow.
+  proto::Job job;                    // The other data flags.
+};
+
+// Recognises the format by its content.
+absl::StatusOr<std::unique_ptr<Dataset>> OpenDataset(const DataRequest& request);
+
+// A checksum of a few samples, which tells copies of a data set from different ones.
+absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset);
+
+// Checks that every value of `field` is a whole number below `limit`, which counts `meaning`.
+absl::Status CheckIndices(const Dataset& dataset, int field, int64_t limit,
+                          std::string_view meaning);
+
+}  // namespace lockstep

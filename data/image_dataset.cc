@@ -1,0 +1,96 @@
+#include "data/image_dataset.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "data/augment.h"
+#include "data/image.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kSkipHint = "; --skip_damaged leaves out what is damaged";
+
+class ImageDataset : public Dataset {
+ public:
+  ImageDataset(std::unique_ptr<ImageSource> source, Augmenter augmenter)
+      : source_(std::move(source)), augmenter_(std::move(augmenter)) {
+    notes = source_->notes;
+  }
+
+  int64_t size() const override { return source_->size(); }
+
+  std::vector<Field> fields() const override {
+    std::vector<Field> fields = {{std::string(kDataField), augmenter_.shape()}};
+    if (source_->label_width > 0)
+      fields.push_back(
+          {std::string(kLabelField), WithoutOnes({source_->label_width}), source_->classes});
+    return fields;
+  }
+
+  absl::Status Read(int64_t sample, int field, Random random,
+                    std::span<float> values) const override {
+    if (field > 0) return ReadLabel(sample, values);
+    ASSIGN_OR_RETURN(const std::string bytes, source_->ReadEncoded(sample));
+    const absl::StatusOr<Image> image = DecodeImage(bytes, static_cast<int>(augmenter_.shape()[0]));
+    if (!image.ok()) return BadInput(Locate(sample), ": ", image.status().message(), kSkipHint);
+    augmenter_.Apply<uint8_t>({image->pixels.data(), image->channels, image->height, image->width,
+                               1, image->width * image->channels, image->channels},
+                              random, values);
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadExact(int64_t sample, int field, std::span<double> values) const override {
+    return field > 0 ? ReadLabel(sample, values)
+                     : BadInput("the model takes `data` as ids, but it holds images");
+  }
+
+  std::string Locate(int64_t sample) const override { return source_->Locate(sample); }
+
+ private:
+  template <typename T>
+  absl::Status ReadLabel(int64_t sample, std::span<T> values) const {
+    std::copy_n(&source_->labels[sample * source_->label_width], values.size(), values.begin());
+    return absl::OkStatus();
+  }
+
+  const std::unique_ptr<ImageSource> source_;
+  const Augmenter augmenter_;
+};
+
+}  // namespace
+
+absl::Status DamageLog::CheckImage(std::string_view bytes) const {
+  return skips_ ? DecodeImage(bytes, 1).status() : CheckImageSignature(bytes);
+}
+
+absl::Status DamageLog::Report(const absl::Status& damage) {
+  if (!skips_) return BadInput(damage.message(), kSkipHint);
+  if (count_++ == 0) first_ = damage.message();
+  return absl::OkStatus();
+}
+
+void DamageLog::AddNote(std::vector<std::string>& notes) const {
+  if (count_ > 0)
+    notes.push_back(absl::StrCat("Skipped ", Count(count_, "damaged record"), " in ", path_,
+                                 "; the first: ", first_));
+}
+
+absl::StatusOr<std::unique_ptr<Dataset>> MakeImageDataset(const DataRequest& request,
+                                                          std::unique_ptr<ImageSource> source) {
+  Shape shape(request.job.image_shape().begin(), request.job.image_shape().end());
+  if (shape.empty()) shape = request.usual_shape;
+  if (shape.size() != 3 || (shape[0] != 1 && shape[0] != 3) || std::min(shape[1], shape[2]) < 1) {
+    return BadInput(request.path,
+                    " holds images, so it needs --image_shape=C,H,W with 1 or 3 channels, not ",
+                    ShapeText(shape));
+  }
+  const bool to_unit = request.job.rgb_mean().empty() && request.job.rgb_std().empty();
+  source->notes.push_back(absl::StrCat("Images are resized and cropped to ", ShapeText(shape),
+                                       to_unit ? ", with pixels scaled to 0..1" : ""));
+  ASSIGN_OR_RETURN(Augmenter augmenter,
+                   Augmenter::Make(request, std::move(shape), /*from_bytes=*/true));
+  return std::make_unique<ImageDataset>(std::move(source), std::move(augmenter));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,124 @@
+#include "data/image_folder.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "data/image.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Formats that cannot be decoded are listed too, so that they get an error and are not lost.
+bool IsNamedLikeImage(const fs::path& path) {
+  static const std::set<std::string> kExtensions = {".jpg",  ".jpeg", ".jpe", ".jfif",
+                                                    ".png",  ".bmp",  ".gif", ".tif",
+                                                    ".tiff", ".webp", ".ppm", ".pgm"};
+  return kExtensions.contains(absl::AsciiStrToLower(path.extension().string()));
+}
+
+bool StartsLikeImage(const fs::path& path) {
+  const absl::StatusOr<RandomAccessFile> file = RandomAccessFile::Open(path);
+  return file.ok() && CheckImageSignature(file->Read(0, 8).value_or("")).ok();
+}
+
+absl::Status ListInto(const fs::path& root, const fs::path& within, int depth,
+                      ImageListing& listing) {
+  constexpr int kMaxDepth = 16;
+  if (depth > kMaxDepth)
+    return BadInput((root / within).string(), " is more than ", kMaxDepth,
+                    " folders deep; does a link point back up?");
+  std::error_code error;
+  std::set<std::string> names;
+  for (fs::directory_iterator entry(root / within, error);
+       !error && entry != fs::directory_iterator(); entry.increment(error)) {
+    names.insert(entry->path().filename());
+  }
+  if (error) return BadInput("cannot read ", (root / within).string(), ": ", error.message());
+  for (const std::string& name : names) {
+    if (name.starts_with('.') || name == "__MACOSX") continue;
+    const fs::path path = within / name;
+    if (IsFolder(root / path)) {
+      if (depth == 0) listing.classes.push_back(name);
+      RETURN_IF_ERROR(ListInto(root, path, depth + 1, listing));
+    } else if (IsNamedLikeImage(path) || StartsLikeImage(root / path)) {
+      listing.images.emplace_back(path,
+                                  depth == 0 ? -1 : static_cast<int>(listing.classes.size()) - 1);
+    } else {
+      ++listing.other_files;
+    }
+  }
+  return absl::OkStatus();
+}
+
+class FolderSource : public ImageSource {
+ public:
+  explicit FolderSource(fs::path folder) : folder_(std::move(folder)) {}
+
+  int64_t size() const override { return std::ssize(paths_); }
+  absl::StatusOr<std::string> ReadEncoded(int64_t image) const override {
+    return ReadFile(Locate(image), kMaxImageFileBytes);
+  }
+  std::string Locate(int64_t image) const override { return folder_ / paths_[image]; }
+
+  absl::Status Add(const std::string& within, int label, DamageLog& damage) {
+    const std::string path = folder_ / within;
+    const absl::Status status = [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(const RandomAccessFile file, RandomAccessFile::Open(path));
+      ASSIGN_OR_RETURN(const std::string bytes,
+                       file.Read(0, damage.skips() ? kMaxImageFileBytes : 8));
+      return InContext(path, damage.CheckImage(bytes));
+    }();
+    if (!status.ok()) return damage.Report(status);
+    paths_.push_back(within);
+    labels.push_back(static_cast<float>(label));
+    return absl::OkStatus();
+  }
+
+ private:
+  const fs::path folder_;
+  std::vector<std::string> paths_;
+};
+
+}  // namespace
+
+absl::StatusOr<ImageListing> ListImages(const std::string& folder) {
+  ImageListing listing;
+  RETURN_IF_ERROR(ListInto(folder, "", 0, listing));
+  return listing;
+}
+
+absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFolder(const DataRequest& request) {
+  ASSIGN_OR_RETURN(const ImageListing listing, ListImages(request.path));
+  auto source = std::make_unique<FolderSource>(request.path);
+  source->label_width = request.Wants(kLabelField) ? 1 : 0;
+  // A validation folder that lacks a class must not shift the numbers of the others.
+  source->classes = request.classes.empty() ? listing.classes : request.classes;
+  DamageLog damage(request);
+  for (const auto& [path, own_class] : listing.images) {
+    int label = 0;
+    if (source->label_width > 0) {
+      if (own_class < 0)
+        return BadInput(request.path, "/", path,
+                        " has no class; put each class's images in a subfolder of its own");
+      const auto known = std::ranges::lower_bound(source->classes, listing.classes[own_class]);
+      if (known == source->classes.end() || *known != listing.classes[own_class]) {
+        return BadInput(request.path, " has the class ", Quoted(listing.classes[own_class]),
+                        ", which the training data lacks");
+      }
+      label = static_cast<int>(known - source->classes.begin());
+    }
+    RETURN_IF_ERROR(source->Add(path, label, damage));
+  }
+  damage.AddNote(source->notes);
+  if (listing.other_files > 0)
+    source->notes.push_back(absl::StrCat("Ignored ", Count(listing.other_files, "file"), " in ",
+                                         request.path, " that are no images"));
+  return source;
+}
+
+}  // namespace lockstep

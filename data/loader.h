@@ -1,0 +1,70 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "data/dataset.h"
+
+namespace lockstep {
+
+// Reads batches ahead on its own threads, into a fixed number of slots that the caller provides.
+// One thread calls its methods.
+class Loader {
+ public:
+  // A field of the data set that the model takes.
+  struct Column {
+    int field = 0;
+    int64_t values = 0;       // Of one sample.
+    int64_t index_limit = 0;  // If positive, the values are stored as int32, and lie below this.
+  };
+
+  struct Slot {
+    std::vector<float*> columns;  // Each [samples, values].
+    float* keys = nullptr;        // For each sample, the uint64 key of its Random.
+  };
+
+  struct Request {
+    const Dataset* dataset = nullptr;
+    std::vector<Column> columns;
+    std::vector<int64_t> samples;
+    Random random;  // Sample i draws from random.For(i), whichever worker and thread reads it.
+  };
+
+  Loader(std::vector<Slot> slots, int threads);
+  ~Loader();
+
+  // The slot must be idle: new, or reported done by Await.
+  void Start(int slot, Request request);
+
+  // Nothing if the slot is not done after `timeout`. Of several errors it gives the first sample's.
+  std::optional<absl::Status> Await(int slot, absl::Duration timeout);
+
+ private:
+  struct Task {
+    Request request;
+    uint64_t order = 0;  // Older tasks go first.
+    int64_t claimed = 0;
+    int64_t finished = 0;
+    int64_t first_failure = 0;
+    absl::Status status;
+  };
+
+  void Work();
+  Task* OldestUnclaimed();
+
+  const std::vector<Slot> slots_;
+  const int num_threads_;
+  std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::condition_variable has_finished_;
+  std::vector<Task> tasks_;  // One for each slot.
+  uint64_t started_ = 0;
+  bool stopping_ = false;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,33 @@
+package(default_visibility = [
+    "//tests:__subpackages__",
+    "//tools:__subpackages__",
+    "//worker:__pkg__",
+])
+
+cc_library(
+    name = "problem",
+    srcs = ["problem.cc"],
+    hdrs = ["problem.h"],
+    deps = [
+        "//data",
+        "//job",
+        "//nn:build",
+    ],
+)
+
+cc_library(
+    name = "engine",
+    srcs = [
+        "engine.cc",
+        "feeder.cc",
+    ],
+    hdrs = [
+        "engine.h",
+        "feeder.h",
+    ],
+    deps = [
+        ":problem",
+        "//kvstore:layout",
+        "//nn:executor",
+    ],
+)

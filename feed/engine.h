@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "feed/feeder.h"
+#include "feed/problem.h"
+#include "kvstore/layout.h"
+
+namespace lockstep {
+
+// A graph on a device, with what running it takes: its tensors, their sums, and a feeder.
+struct Engine {
+  // `graph` and `device` must outlive it.
+  static absl::StatusOr<Engine> Make(const Graph& graph, const Layout& layout, Device& device,
+                                     int64_t max_batch, bool training, int data_threads);
+
+  // Evaluates `batch`, waits for it, and adds each metric's sum over its samples to `totals`.
+  absl::Status AddMetrics(const Executor::Batch& batch, Executor::Listener& listener,
+                          std::vector<double>& totals, const std::vector<DevicePtr>& outputs = {});
+
+  Device* device = nullptr;
+  std::vector<Range> metric_ranges;
+  DeviceBuffer tensors;
+  DeviceBuffer sums;
+  HostBuffer metrics;
+  std::unique_ptr<Executor> executor;
+  std::unique_ptr<Feeder> feeder;
+};
+
+// What evaluation draws from. It is the same in each epoch, so that results can be compared.
+inline Random EvaluationRandom(uint64_t seed, int shard) {
+  return Random(seed).For("evaluation").For(shard);
+}
+
+}  // namespace lockstep

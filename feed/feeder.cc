@@ -1,0 +1,75 @@
+#include "feed/feeder.h"
+
+namespace lockstep {
+
+absl::StatusOr<std::unique_ptr<Feeder>> Feeder::Make(const Graph& graph, Device& device,
+                                                     int64_t max_batch, int threads) {
+  constexpr int64_t kKeyValues = 2;
+  std::unique_ptr<Feeder> feeder(new Feeder(device));
+  for (const GraphInput& input : graph.inputs)
+    feeder->sample_values_.push_back(graph.values[input.value].size());
+  feeder->sample_values_.push_back(kKeyValues);
+  int64_t total = 0;
+  for (const int64_t values : feeder->sample_values_)
+    feeder->offsets_.push_back(std::exchange(total, total + RoundUp(values * max_batch, 16)));
+  std::vector<Loader::Slot> places;
+  for (Slot& slot : feeder->slots_) {
+    ASSIGN_OR_RETURN(slot.host, device.AllocateHost(total));
+    ASSIGN_OR_RETURN(slot.device, device.Allocate(total));
+    Loader::Slot& place = places.emplace_back();
+    for (const int64_t offset : feeder->offsets_)
+      place.columns.push_back(&slot.host.values[offset]);
+    place.keys = place.columns.back();
+    place.columns.pop_back();
+  }
+  feeder->loader_ = std::make_unique<Loader>(std::move(places), threads);
+  return feeder;
+}
+
+void Feeder::Start(Requests requests) {
+  requests_ = std::move(requests);
+  Load(next_);
+  Load(1 - next_);
+}
+
+void Feeder::Load(int slot) {
+  std::optional<Loader::Request> request = requests_();
+  slots_[slot].loading = request ? std::ssize(request->samples) : 0;
+  if (request) loader_->Start(slot, *std::move(request));
+}
+
+void Feeder::Upload(int slot) {
+  Slot& buffers = slots_[slot];
+  buffers.uploaded = std::exchange(buffers.loading, 0);
+  device_.Await(Stream::kCopy, buffers.used);
+  for (size_t i = 0; i < offsets_.size(); ++i) {
+    device_.Upload(buffers.host.values.subspan(offsets_[i], buffers.uploaded * sample_values_[i]),
+                   buffers.device.ptr + offsets_[i]);
+  }
+  buffers.arrived = device_.Record(Stream::kCopy);
+}
+
+absl::StatusOr<Executor::Batch> Feeder::Next(absl::FunctionRef<absl::Status()> check) {
+  const int current = std::exchange(next_, 1 - next_);
+  Slot& slot = slots_[current];
+  slots_[next_].used = device_.Record(Stream::kCompute);
+  while (slot.uploaded == 0) {
+    if (slot.loading == 0) return Failure("more batches were taken than requested");
+    const std::optional<absl::Status> loaded = loader_->Await(current, absl::Milliseconds(100));
+    RETURN_IF_ERROR(loaded ? *loaded : check());
+    if (loaded) Upload(current);
+  }
+  device_.Await(Stream::kCompute, slot.arrived);
+  RETURN_IF_ERROR(device_.Synchronize(slot.arrived));
+  Load(current);
+  if (slots_[next_].loading > 0 && loader_->Await(next_, absl::ZeroDuration()) == absl::OkStatus())
+    Upload(next_);
+
+  Executor::Batch batch = {.size = std::exchange(slot.uploaded, 0),
+                           .keys = slot.device.ptr + offsets_.back()};
+  for (size_t i = 0; i + 1 < offsets_.size(); ++i)
+    batch.inputs.push_back(slot.device.ptr + offsets_[i]);
+  return batch;
+}
+
+}  // namespace lockstep

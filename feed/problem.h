@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/dataset.h"
+#include "data/loader.h"
+#include "nn/build.h"
+#include "proto/job.pb.h"
+#include "proto/tensor.pb.h"
+
+namespace lockstep {
+
+using Fields = google::protobuf::RepeatedPtrField<proto::Field>;
+
+// The job's model, with its flags applied. `text` stands in for a file that this host may lack.
+absl::StatusOr<ModelFile> LoadModel(const proto::Job& job,
+                                    const std::optional<std::string>& text = std::nullopt);
+
+// The graph without data, for its usual input or for --image_shape.
+absl::StatusOr<Graph> BuildWithoutData(const ModelFile& model, const proto::Job& job);
+
+// A data set, and which of its fields feed the graph's inputs.
+struct Source {
+  int64_t size() const { return dataset == nullptr ? 0 : dataset->size(); }
+  Fields fields() const;
+
+  std::unique_ptr<Dataset> dataset;
+  std::vector<Loader::Column> columns;
+};
+
+// A model and the data that it runs on.
+struct Problem {
+  // Opens the job's data as worker `rank` sees it.
+  static absl::StatusOr<Problem> ForTraining(const proto::Job& job, int rank, ModelFile model);
+  // Opens `path` as the only data, `val`, and binds it. Without `scores` it needs no labels.
+  static absl::StatusOr<Problem> ForInference(const proto::Job& job, const std::string& path,
+                                              bool scores, ModelFile model);
+
+  // Builds the graph for samples like `fields`, and checks all data against it. The fields come
+  // from the scheduler if this worker's own shard is empty.
+  absl::Status Bind(const Fields& fields, bool scores = true);
+
+  ModelFile model;
+  Source train;
+  Source val;
+  std::optional<Graph> graph;  // Once bound.
+};
+
+}  // namespace lockstep
