@@ -1,0 +1,139 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "base/host.h"
+#include "base/text.h"
+#include "feed/problem.h"
+#include "job/environment.h"
+#include "job/fields.h"
+#include "net/protocol.h"
+#include "tools/cli/commands.h"
+#include "tools/launcher/agent.h"
+#include "tools/launcher/launch.h"
+#include "tools/launcher/process.h"
+#include "tools/launcher/tree.h"
+
+namespace lockstep {
+namespace {
+
+using Names = std::vector<std::string>;
+
+struct Subcommand {
+  std::string name;
+  std::string arguments;
+  std::string purpose;
+  absl::StatusOr<int> (*run)(const CommandLine&);
+  Names flags;
+};
+
+absl::StatusOr<int> LaunchCommand(const CommandLine& line) {
+  ASSIGN_OR_RETURN(const LaunchPlan plan, LaunchPlan::Of(line));
+  RETURN_IF_ERROR(LoadModel(plan.job).status());  // Before any host is troubled.
+  return Launch(plan);
+}
+
+absl::StatusOr<int> NodeCommand(const CommandLine& line) {
+  const std::string role = Variable("DMLC_ROLE");
+  if (role != "scheduler" && role != "server" && role != "worker")
+    return BadInput("DMLC_ROLE must be scheduler, server or worker, not ", Quoted(role));
+  Names words = {InstalledTree() / "bin" / ("lockstep-" + role)};
+  words.insert(words.end(), line.flags.begin(), line.flags.end());
+  words.insert(words.end(), line.rest.begin(), line.rest.end());
+  execv(words[0].c_str(), Pointers(words).data());
+  return SystemFailure("cannot run " + words[0]);
+}
+
+absl::StatusOr<int> VersionCommand(const CommandLine& /*line*/) {
+  ASSIGN_OR_RETURN(const Tree tree, Tree::Own());
+  std::printf("lockstep %s, protocol version %u\n", tree.id.c_str(), kProtocolVersion);
+  return 0;
+}
+
+Names Joined(std::initializer_list<Names> lists) {
+  Names all;
+  for (const Names& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+std::vector<Subcommand> Subcommands() {
+  const Names model = {"model",      "num_classes", "dropout",    "network",
+                       "num_layers", "top_k",       "image_shape"};
+  // The crop flags change how images are scaled, so evaluation takes them as training had them.
+  const Names data = {"resize",       "rgb_mean",     "rgb_std",
+                      "pad_size",     "random_crop",  "random_resized_crop",
+                      "skip_damaged", "label_column", "feature_columns",
+                      "window",       "window_label", "csv_separator",
+                      "csv_decimal"};
+  const Names running = {"init_from",     "batch_size", "global_batch_size", "device", "threads",
+                         "data_nthreads", "seed"};
+  return {
+      {"launch", "[-n WORKERS] [-s SERVERS] [-H HOSTS] [FLAGS] [PROGRAM ARGS]",
+       "Train. With a PROGRAM, each worker runs that.", LaunchCommand,
+       Joined({FlagsOfFile("tools/launcher/launch_plan.cc"), JobFlagNames()})},
+      {"status",
+       "DIR [--json]",
+       "Show a job's nodes, their progress, and who waits for whom.",
+       StatusCommand,
+       {"json"}},
+      {"describe", "--model=MODEL", "Print a model's layers, shapes, parameters and FLOPs.",
+       DescribeCommand, Joined({model, {"data_train", "label_train"}, data})},
+      {"eval", "--model=MODEL --init_from=WEIGHTS --data_val=DATA",
+       "Print a trained model's metrics as one JSON line.", EvalCommand,
+       Joined({model, {"data_val", "label_val", "data_val_idx"}, running, data})},
+      {"predict", "--model=MODEL --init_from=WEIGHTS --data=DATA --out=FILE.npy",
+       "Write a trained model's outputs.", PredictCommand,
+       Joined({model, {"data", "out", "output"}, running, data})},
+      {"pack",
+       "FOLDER_OR_LST OUT.rec",
+       "Write images to a .rec file and its .idx.",
+       PackCommand,
+       {"out", "root", "skip_damaged"}},
+      {"node", "[FLAGS]", "Run the scheduler, a server or a worker, as DMLC_ROLE says.",
+       NodeCommand, JobFlagNames()},
+      {"version", "", "Print this build's identity.", VersionCommand, {}},
+  };
+}
+
+absl::StatusOr<int> RunSubcommand(const Subcommand& command, std::span<const std::string> words) {
+  // Only `launch` is followed by another program's words. Elsewhere flags may come after a folder.
+  ASSIGN_OR_RETURN(
+      const CommandLine line,
+      ParseCommandLine(words, command.flags, /*stop_at_first_word=*/command.name == "launch"));
+  if (!line.help) return command.run(line);
+  std::printf("lockstep %s %s\n\n%s\n\n%s", command.name.c_str(), command.arguments.c_str(),
+              command.purpose.c_str(), FlagHelp(command.flags).c_str());
+  return 0;
+}
+
+absl::StatusOr<int> Run(std::span<const std::string> words) {
+  const std::string name = words.empty() ? "help" : words[0] == "--version" ? "version" : words[0];
+  if (name == "agent") {
+    ASSIGN_OR_RETURN(const AgentOptions options, AgentOptions::Parse(words.subspan(1)));
+    RETURN_IF_ERROR(RunAgent(options));
+    return 0;
+  }
+  std::string usage;
+  Names names;
+  for (const Subcommand& command : Subcommands()) {
+    if (command.name == name) return RunSubcommand(command, words.subspan(1));
+    absl::StrAppend(&usage, "lockstep ", command.name, " ", command.arguments, "\n    ",
+                    command.purpose, "\n");
+    names.push_back(command.name);
+  }
+  if (name != "help" && name != "--help" && name != "-h")
+    return BadInput("unknown command ", Quoted(name), Suggestion(name, names));
+  std::printf("%s\nEach command lists its flags with --help.\n", usage.c_str());
+  return words.empty() ? kExitBadInput : 0;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  lockstep::InitProgram(argv[0]);
+  const absl::StatusOr<int> exit_status =
+      lockstep::Run(std::vector<std::string>(argv + 1, argv + argc));
+  return exit_status.ok() ? *exit_status : lockstep::ReportAndExitStatus(exit_status.status());
+}

@@ -1,0 +1,86 @@
+#include <gflags/gflags.h>
+
+#include <cstdio>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/text.h"
+#include "job/run_folder.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/table.h"
+
+DEFINE_bool(json, false, "Print one JSON object.");
+
+namespace lockstep {
+namespace {
+
+std::string Headline(const proto::JobStatus& status) {
+  if (status.has_outcome())
+    return absl::StrCat(status.state(), " at step ", status.step(), ": ",
+                        status.outcome().reason());
+  if (status.total_steps() == 0) return status.state();
+  return absl::StrFormat("%s: epoch %d of %d, step %d of %d, %.0f samples/s%s", status.state(),
+                         status.epoch(), status.num_epochs(), status.step(), status.total_steps(),
+                         status.samples_per_second(),
+                         status.has_seconds_left()
+                             ? ", " + DurationText(absl::Seconds(status.seconds_left())) + " left"
+                             : "");
+}
+
+std::vector<std::string> Row(const proto::JobStatus::Node& node) {
+  constexpr double kSuspiciousSeconds = 2;
+  const auto seconds = [](bool known, double value) {
+    return known ? absl::StrFormat("%.1f s", value) : "";
+  };
+  const bool is_worker = node.name().starts_with("worker");
+  return {node.name(),
+          node.host(),
+          node.silent_seconds() > kSuspiciousSeconds
+              ? "silent for " + DurationText(absl::Seconds(node.silent_seconds()))
+              : node.state(),
+          absl::StrCat(node.pid()),
+          absl::StrCat(node.step()),
+          is_worker ? absl::StrFormat("%.0f", node.samples_per_second()) : "",
+          seconds(is_worker, node.data_seconds()),
+          seconds(node.has_compute_seconds(), node.compute_seconds()),
+          seconds(node.has_waiting_seconds(), node.waiting_seconds()),
+          BytesText(node.peak_memory_bytes()),
+          absl::StrJoin(node.waiting_for(), ", ")};
+}
+
+}  // namespace
+
+absl::StatusOr<int> StatusCommand(const CommandLine& line) {
+  if (line.rest.size() != 1) return BadInput("give one run's folder: lockstep status DIR");
+  const bool is_live =
+      RunFolderClaim::IsHeld(line.rest[0]);  // First, or a job that ends just now would look lost.
+  absl::StatusOr<proto::JobStatus> status = ReadJobStatus(line.rest[0]);
+  if (!status.ok() && is_live) status.emplace().set_state("starting");
+  RETURN_IF_ERROR(status.status());
+  if (!is_live && !status->has_outcome()) {
+    status->set_state("failed");
+    status->mutable_outcome()->set_exit_status(kExitFailed);
+    status->mutable_outcome()->set_reason(
+        "the scheduler ended without a word; this is the last that it knew");
+  }
+  if (FLAGS_json) {
+    std::puts(JobStatusJson(*status).c_str());
+    return 0;
+  }
+  std::vector<std::vector<std::string>> rows = {{"node", "host", "state", "pid", "step",
+                                                 "samples/s", "data", "compute", "waiting",
+                                                 "memory", "waits for"}};
+  std::string remarks;
+  for (const proto::JobStatus::Node& node : status->nodes()) {
+    rows.push_back(Row(node));
+    if (node.dropped_messages() + node.refused_connections() == 0) continue;
+    absl::StrAppend(&remarks, node.name(), " has dropped ",
+                    Count(node.dropped_messages(), "message"), " and refused ",
+                    Count(node.refused_connections(), "connection"), "\n");
+  }
+  std::printf("%s\n\n%s%s", Printable(Headline(*status)).c_str(), Table(rows, {3, 10}).c_str(),
+              remarks.c_str());
+  return 0;
+}
+
+}  // namespace lockstep

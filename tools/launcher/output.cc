@@ -1,0 +1,78 @@
+#include "tools/launcher/output.h"
+
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "base/text.h"
+
+namespace lockstep {
+
+JobOutput::JobOutput(const LaunchPlan& plan, std::string logs_folder, Console& console)
+    : plan_(plan),
+      logs_folder_(std::move(logs_folder)),
+      console_(console),
+      nodes_(plan.nodes.size()) {}
+
+// Needs the mutex.
+void JobOutput::Keep(std::optional<AppendFile>& file, std::string_view name,
+                     std::string_view text) {
+  const absl::Status status = [&]() -> absl::Status {
+    if (!file) {
+      ASSIGN_OR_RETURN(
+          file, AppendFile::Open(absl::StrCat(logs_folder_, "/",
+                                              absl::StrReplaceAll(name, {{" ", "-"}}), ".log")));
+    }
+    return file->Append(text);
+  }();
+  if (!status.ok() && !std::exchange(warned_of_files_, true)) {
+    console_.Print(Console::Stream::kError,
+                   absl::StrCat("[launcher] warning: ", Printable(status.message())));
+  }
+}
+
+void JobOutput::Take(int process, bool is_stderr, std::string_view text) {
+  constexpr size_t kLongestLine = 1 << 16;
+  {
+    const std::scoped_lock lock(mutex_);
+    Keep(nodes_[process].file, plan_.nodes[process].Name(), text);
+  }
+  std::string& unfinished = nodes_[process].unfinished[is_stderr ? 1 : 0];
+  while (!text.empty()) {
+    const size_t end = text.find('\n');
+    unfinished += text.substr(0, end);
+    text.remove_prefix(end == std::string_view::npos ? text.size() : end + 1);
+    if (end != std::string_view::npos || unfinished.size() > kLongestLine)
+      Show(process, is_stderr, std::exchange(unfinished, ""));
+  }
+}
+
+void JobOutput::Finish(int process) {
+  for (const bool is_stderr : {false, true}) {
+    std::string& unfinished = nodes_[process].unfinished[is_stderr ? 1 : 0];
+    if (!unfinished.empty()) Show(process, is_stderr, std::exchange(unfinished, ""));
+  }
+}
+
+void JobOutput::Show(int process, bool is_stderr, std::string_view line) {
+  constexpr size_t kTimeColumns = 9;
+  const NodePlan& node = plan_.nodes[process];
+  // Of a progress bar that redraws its line, the last state.
+  line = absl::StripSuffix(line, "\r");
+  line.remove_prefix(line.rfind('\r') + 1);
+  if (!node.is_users_program && line.starts_with("info:")) return;
+  std::string text = absl::StrCat("[", node.Name(), "] ", Printable(line));
+  const bool is_error = line.starts_with("error: ") ||
+                        line.substr(std::min(line.size(), kTimeColumns)).starts_with("error: ");
+  if (node.is_scheduler() && is_stderr && is_error && !scheduler_error_) {
+    scheduler_error_ = std::move(text);
+  } else {
+    console_.Print(is_stderr ? Console::Stream::kError : Console::Stream::kOut, std::move(text));
+  }
+}
+
+void JobOutput::Say(const std::string& line, Console::Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  Keep(own_file_, "launcher", Printable(line) + "\n");
+  console_.Print(stream, "[launcher] " + Printable(line));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/console.h"
+#include "base/file.h"
+#include "tools/launcher/launch_plan.h"
+
+namespace lockstep {
+
+// Keeps all that each node prints in a file under logs/, and shows on the terminal the scheduler's
+// log, other nodes' warnings and errors, and all of a user's own program.
+class JobOutput {
+ public:
+  // Both references must outlive it.
+  JobOutput(const LaunchPlan& plan, std::string logs_folder, Console& console);
+
+  // `process` is the node's place in the plan.
+  void Take(int process, bool is_stderr, std::string_view text);
+  void Finish(int process);  // Shows an unfinished last line.
+
+  // The launcher's own lines. Thread-safe.
+  void Say(const std::string& line, Console::Stream stream = Console::Stream::kOut);
+
+  // The scheduler's error. It is held back so that it can be the last line.
+  const std::optional<std::string>& scheduler_error() const { return scheduler_error_; }
+
+ private:
+  struct NodeOutput {
+    std::optional<AppendFile> file;
+    std::array<std::string, 2> unfinished;  // Of each stream.
+  };
+
+  void Show(int process, bool is_stderr, std::string_view line);
+  void Keep(std::optional<AppendFile>& file, std::string_view name, std::string_view text);
+
+  const LaunchPlan& plan_;
+  const std::string logs_folder_;
+  Console& console_;
+  std::vector<NodeOutput> nodes_;
+  std::optional<std::string> scheduler_error_;
+  std::mutex mutex_;  // For the two below.
+  std::optional<AppendFile> own_file_;
+  bool warned_of_files_ = false;
+};
+
+}  // namespace lockstep

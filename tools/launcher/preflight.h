@@ -1,0 +1,16 @@
+#pragma once
+
+#include <functional>
+
+#include "tools/launcher/fleet.h"
+#include "tools/launcher/output.h"
+
+namespace lockstep {
+
+// Waits for every agent, has each check its host, and has the workers' hosts try the servers'.
+// Every problem is shown, by host, before it fails. `poll` gives the fleet's next events, or an
+// error if the launch is interrupted.
+absl::Status CheckHosts(const LaunchPlan& plan, Fleet& fleet, JobOutput& output,
+                        const std::function<absl::StatusOr<std::vector<Fleet::Event>>()>& poll);
+
+}  // namespace lockstep
