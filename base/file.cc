@@ -130,30 +130,29 @@ absl::StatusOr<AppendFile> AppendFile::Open(const std::string& path) {
   return AppendFile(path, std::move(fd));
 }
 
-absl::StatusOr<SpillFile> SpillFile::Make() {
-  std::error_code error;
-  const fs::path folder = fs::temp_directory_path(error);
-  std::string path = folder / "lockstep-XXXXXX";
-  SpillFile file;
-  file.name_ = "a temporary file in " + folder.string();
-  file.fd_ = Descriptor(mkostemp(path.data(), O_CLOEXEC));
-  if (!file.fd_.valid()) return SystemFailure("cannot make " + file.name_);
-  unlink(path.c_str());
-  return file;
-}
-
-absl::Status SpillFile::Append(std::string_view bytes) {
+absl::Status SpillBuffer::Append(std::string_view bytes) {
+  constexpr size_t kMostInMemoryBytes = 4 << 20;
   buffer_ += bytes;
-  return buffer_.size() < 1 << 18 ? absl::OkStatus() : Flush();
+  return buffer_.size() < kMostInMemoryBytes ? absl::OkStatus() : Flush();
 }
 
-absl::Status SpillFile::Flush() {
+absl::Status SpillBuffer::Flush() {
+  if (!fd_.valid()) {
+    std::error_code error;
+    const fs::path folder = fs::temp_directory_path(error);
+    std::string path = folder / "lockstep-XXXXXX";
+    name_ = absl::StrCat("a temporary file in ", folder.string(), " (TMPDIR chooses the folder)");
+    fd_ = Descriptor(mkostemp(path.data(), O_CLOEXEC));
+    if (!fd_.valid()) return SystemFailure("cannot make " + name_);
+    unlink(path.c_str());
+  }
   RETURN_IF_ERROR(WriteAll(fd_.get(), buffer_, name_));
   buffer_.clear();
   return absl::OkStatus();
 }
 
-absl::StatusOr<Bytes> SpillFile::Map() {
+absl::StatusOr<Bytes> SpillBuffer::Finish() && {
+  if (!fd_.valid()) return Bytes::Own(std::move(buffer_));
   RETURN_IF_ERROR(Flush());
   return MapFile(absl::StrCat("/proc/self/fd/", fd_.get()));
 }

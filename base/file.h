@@ -96,14 +96,12 @@ class AppendFile {
   Descriptor fd_;
 };
 
-// A file without a name, in $TMPDIR, for what is too large to hold in memory. It is gone when its
-// last user is.
-class SpillFile {
+// Collects bytes of any amount. Past a few megabytes they go to a file without a name in $TMPDIR,
+// which is gone when its last user is.
+class SpillBuffer {
  public:
-  static absl::StatusOr<SpillFile> Make();
-
   absl::Status Append(std::string_view bytes);
-  absl::StatusOr<Bytes> Map();
+  absl::StatusOr<Bytes> Finish() &&;
 
  private:
   absl::Status Flush();

@@ -126,7 +126,7 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
   if (selection.label) columns.push_back(*selection.label);
   ASSIGN_OR_RETURN(const char decimal, table.DecimalMark(columns, job));
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
-  ASSIGN_OR_RETURN(SpillFile values, SpillFile::Make());
+  SpillBuffer values;
   int64_t row = 0;
   while (rows.Next()) {
     if (rows.line_number() < table.first_line) continue;
@@ -149,7 +149,7 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
   }
   RETURN_IF_ERROR(rows.status());
   if (row != table.rows) return BadInput(table.path, " changed while it was read");
-  return values.Map();
+  return std::move(values).Finish();
 }
 
 }  // namespace

@@ -37,13 +37,13 @@ absl::StatusOr<Header> ParseHeader(std::string_view file) {
   return header;
 }
 
-// Unpacks to a temporary file, and no further than the IDX header inside announces.
+// Unpacks no further than the IDX header inside announces.
 absl::StatusOr<Bytes> Gunzip(std::string_view packed) {
   constexpr int kGzipOnly = 16 + MAX_WBITS;
   z_stream stream{};
   if (inflateInit2(&stream, kGzipOnly) != Z_OK) return Failure("zlib cannot start");
   const absl::Cleanup end = [&] { inflateEnd(&stream); };
-  ASSIGN_OR_RETURN(SpillFile unpacked, SpillFile::Make());
+  SpillBuffer unpacked;
   std::string start;
   int64_t total = 0;
   int64_t limit = INT64_MAX;
@@ -72,7 +72,7 @@ absl::StatusOr<Bytes> Gunzip(std::string_view packed) {
       limit += static_cast<int64_t>(header.bytes);
     }
   }
-  return unpacked.Map();
+  return std::move(unpacked).Finish();
 }
 
 }  // namespace

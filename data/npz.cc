@@ -35,7 +35,7 @@ absl::StatusOr<Array> Unpack(zip_t* archive, int64_t index) {
                                                                  zip_fclose);
   if (entry == nullptr || zip_stat_index(archive, index, 0, &info) != 0)
     return BadInput("it cannot be unpacked: ", zip_strerror(archive));
-  ASSIGN_OR_RETURN(SpillFile unpacked, SpillFile::Make());
+  SpillBuffer unpacked;
   std::array<char, 1 << 16> block;
   for (uint64_t total = 0; total <= info.size;) {
     const int64_t count = zip_fread(entry.get(), block.data(), block.size());
@@ -44,7 +44,7 @@ absl::StatusOr<Array> Unpack(zip_t* archive, int64_t index) {
     RETURN_IF_ERROR(unpacked.Append({block.data(), static_cast<size_t>(count)}));
     total += count;
   }
-  ASSIGN_OR_RETURN(const Bytes bytes, unpacked.Map());
+  ASSIGN_OR_RETURN(const Bytes bytes, std::move(unpacked).Finish());
   return ParseNpy(bytes);
 }
 

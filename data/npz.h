@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// Unpacks the arrays that are wanted, to temporary files, and ignores the others.
+// Unpacks the arrays that are wanted, and ignores the others.
 absl::StatusOr<Arrays> ParseNpz(const Bytes& file, const std::vector<DataRequest::Wanted>& wanted);
 
 absl::StatusOr<Arrays> ReadNpz(const DataRequest& request);
