@@ -30,11 +30,22 @@ Wide FloorSum(Wide n, Wide m, Wide a, Wide b) {
   return sum;
 }
 
-// Visiting steps by this stride, modulo the budget, reaches each once and leaves no long gaps.
+// Visiting steps by this stride, modulo the budget, reaches each once and leaves no long gaps. The
+// gaps are shortest where the continued fraction of stride / budget has small terms, as the golden
+// ratio's has.
 int64_t GoldenStride(int64_t budget) {
+  constexpr int kCandidates = 12;
+  std::pair<int64_t, int64_t> best = {INT64_MAX, 1};  // The sum of the terms, and the stride.
   int64_t stride = std::llround(static_cast<double>(budget) / std::numbers::phi);
-  while (std::gcd(stride, budget) != 1) ++stride;
-  return stride;
+  for (int found = 0; found < kCandidates; ++stride) {
+    int64_t terms = 0;
+    int64_t a = budget;
+    for (int64_t b = stride % budget; b > 0; b = std::exchange(a, b) % b) terms += a / b;
+    if (a != 1) continue;  // It shares a factor with the budget.
+    best = std::min(best, {terms, stride});
+    ++found;
+  }
+  return best.second;
 }
 
 int64_t ShardBatch(const Plan& plan, int shard) {
@@ -146,6 +157,17 @@ std::vector<Slice> SlicesOfStep(const Plan& plan, int64_t index) {
     }
   }
   return slices;
+}
+
+std::vector<SliceOwner> SliceOwners(const Plan& plan, int64_t index, int rank) {
+  std::vector<SliceOwner> owners;
+  for (const Slice& slice : SlicesOfStep(plan, index)) {
+    const bool is_mine = plan.slice_workers(static_cast<int>(owners.size())) == rank;
+    owners.push_back(slice.positions.empty() ? SliceOwner::kEmpty
+                     : is_mine               ? SliceOwner::kMine
+                                             : SliceOwner::kOther);
+  }
+  return owners;
 }
 
 int64_t SamplesOfStep(const Plan& plan, int64_t index) {

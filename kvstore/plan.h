@@ -7,6 +7,7 @@
 
 #include "base/shape.h"
 #include "base/status.h"
+#include "kvstore/tree.h"
 #include "proto/control.pb.h"
 
 namespace lockstep {
@@ -30,6 +31,9 @@ struct Slice {
 
 // The slices of step number `index` of the plan, from 0 to budget - 1. Some may be empty.
 std::vector<Slice> SlicesOfStep(const proto::Plan& plan, int64_t index);
+
+// Whose each slice of that step is, as worker `rank` sees it.
+std::vector<SliceOwner> SliceOwners(const proto::Plan& plan, int64_t index, int rank);
 
 int64_t SamplesOfStep(const proto::Plan& plan, int64_t index);
 

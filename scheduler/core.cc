@@ -143,8 +143,6 @@ bool SchedulerCore::OnNodeExited(const proto::NodeExited& exit, absl::Time now,
   if (member->role != proto::WORKER || exit.outcome().exit_status() != 0 || !none_trains) {
     Stop(FailedStatus(exit.outcome().exit_status()),
          absl::StrCat(member->Description(), " ", exit.outcome().reason()), now, effects);
-  } else if (std::ranges::all_of(roster_.workers(), &Member::left)) {
-    Stop(0, "every worker's program has exited with status 0", now, effects);
   }
   return true;
 }
@@ -220,6 +218,11 @@ absl::Status SchedulerCore::CheckDeadlines(absl::Time now) const {
 void SchedulerCore::OnTick(absl::Time now, SchedulerEffects& effects) {
   for (const Member& member : roster_.all()) {
     if (member.registered() && !member.left) effects.Send(member.peer).mutable_heartbeat();
+  }
+  // A server that is still starting must first be there to be told.
+  if (std::ranges::all_of(roster_.workers(), &Member::left) &&
+      std::ranges::all_of(roster_.servers(), &Member::registered)) {
+    Stop(0, "every worker's program has exited with status 0", now, effects);
   }
   if (const absl::Status status = CheckDeadlines(now); !status.ok())
     Stop(kExitFailed, std::string(status.message()), now, effects);

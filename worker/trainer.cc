@@ -7,17 +7,6 @@
 namespace lockstep {
 namespace {
 
-std::vector<SliceOwner> Owners(const proto::Plan& plan, const std::vector<Slice>& slices,
-                               int rank) {
-  std::vector<SliceOwner> owners;
-  for (int i = 0; i < std::ssize(slices); ++i) {
-    owners.push_back(slices[i].positions.empty()     ? SliceOwner::kEmpty
-                     : plan.slice_workers(i) == rank ? SliceOwner::kMine
-                                                     : SliceOwner::kOther);
-  }
-  return owners;
-}
-
 // This worker's slices that have samples, step by step.
 class SliceRequests {
  public:
@@ -98,7 +87,7 @@ absl::StatusOr<Executor::Batch> Trainer::NextBatch() {
 }
 
 absl::Status Trainer::TrainStep(const proto::Plan& plan, int64_t index) {
-  const std::vector<SliceOwner> owners = Owners(plan, SlicesOfStep(plan, index), parts_.rank);
+  const std::vector<SliceOwner> owners = SliceOwners(plan, index, parts_.rank);
   const std::vector<TreeNode> nodes = NodesToPush(owners);
   if (nodes.empty()) return absl::OkStatus();
   parts_.meter.SetStep(plan.first_step() + index);
@@ -134,7 +123,7 @@ absl::Status Trainer::Validate(const proto::Plan& plan) {
                                           std::vector<double>(parts_.layout.num_metrics()));
   std::vector<int64_t> samples(totals.size());
   for (int64_t index = 0; index < plan.budget(); ++index) {
-    const std::vector<SliceOwner> owners = Owners(plan, SlicesOfStep(plan, index), parts_.rank);
+    const std::vector<SliceOwner> owners = SliceOwners(plan, index, parts_.rank);
     for (size_t slice = 0; slice < owners.size(); ++slice) {
       if (owners[slice] != SliceOwner::kMine) continue;
       RETURN_IF_ERROR(exchange_->UseVersion(plan.first_step()));
