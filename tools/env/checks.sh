@@ -9,7 +9,7 @@ sources() {
   done | sort
 }
 
-shell_scripts() { sources '*.sh' && printf '%s\n' tools/dev tools/launch .ci/run; }
+shell_scripts() { sources '*.sh' && printf '%s\n' tools/dev tools/launch .ci/run examples/run; }
 bazel_files() { sources BUILD '*.BUILD' '*.bzl' WORKSPACE; }
 
 # Clang, with the build environment's own standard library and headers.

@@ -1,0 +1,23 @@
+import pytest
+from support.jobs import Launcher
+from support.oracle import save_images
+
+
+@pytest.fixture
+def launch(tmp_path):
+    launcher = Launcher(tmp_path)
+    yield launcher
+    launcher.stop()
+
+
+@pytest.fixture(scope="session")
+def small_job(tmp_path_factory):
+    """The flags of a short job with a short last step, and the bits that one worker gives for them."""
+    folder = tmp_path_factory.mktemp("small")
+    save_images(folder / "train.npz", 100)
+    save_images(folder / "val.npz", 37, seed=1)
+    flags = [f"--data_train={folder}/train.npz", f"--data_val={folder}/val.npz", "--global_batch_size=32"]
+    flags += ["--slices=6", "--threads=1", "--num_epochs=2", "--lr=0.05", "--mom=0.9", "--wd=0.001"]
+    launcher = Launcher(folder)
+    yield flags, launcher("-n", 1, "-s", 1, *flags)
+    launcher.stop()

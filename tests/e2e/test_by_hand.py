@@ -1,0 +1,130 @@
+"""The three binaries start with only the DMLC_* variables and a secret, in any order."""
+
+import socket
+import time
+
+import psutil
+import pytest
+from support import oracle
+from support.jobs import ENDLESS, LOCKSTEP, TREE, lockstep, wait_until
+
+SECRET = "a secret of the tests, long enough"
+
+
+@pytest.fixture
+def start(launch):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    common = {
+        "DMLC_PS_ROOT_URI": "localhost",
+        "DMLC_PS_ROOT_PORT": str(port),
+        "DMLC_NUM_WORKER": "2",
+        "DMLC_NUM_SERVER": "1",
+    }
+
+    def start(role, *flags, cwd=launch.folder, **variables):
+        out = launch.folder / f"{role}{len(launch.jobs)}"
+        command = [TREE / "bin" / f"lockstep-{role}", *flags, *([f"--out={out}"] if role == "scheduler" else [])]
+        return launch.spawn(
+            command, out, cwd=cwd, env={**common, "DMLC_ROLE": role, "LOCKSTEP_SECRET": SECRET, **variables}
+        )
+
+    start.port = port
+    return start
+
+
+@pytest.mark.parametrize(
+    "order", ["scheduler server worker worker", "worker worker server scheduler", "server worker scheduler worker"]
+)
+def test_any_order_gives_the_same_bits(start, small_job, tmp_path, order):
+    flags, alone = small_job
+    (tmp_path / "secret").write_bytes(b"\xef\xbb\xbf" + SECRET.encode() + b"\r\n")
+    nodes = []
+    for role in order.split():
+        secret = {"LOCKSTEP_SECRET": "", "LOCKSTEP_SECRET_FILE": "secret"} if role == "server" else {}
+        nodes.append(start(role, *(flags if role == "scheduler" else []), **secret))
+        time.sleep(0.3)
+    scheduler = [node.finish() for node in nodes][order.split().index("scheduler")]
+    assert scheduler.bits == alone.bits
+    assert "Epoch[1] Validation-accuracy" in (scheduler.out / "logs" / "scheduler.log").read_text()
+
+
+def test_ipv6(start, small_job):
+    flags, alone = small_job
+    nodes = [
+        start(role, *flags, "--transport=tcp", DMLC_PS_ROOT_URI="::1")
+        for role in ("scheduler", "server", "worker", "worker")
+    ]
+    assert [node.finish() for node in nodes][0].bits == alone.bits
+    assert "listens at [::1]:" in nodes[1].log
+
+
+def test_strangers_and_extra_nodes_are_refused_and_the_job_goes_on(start, small_job):
+    flags, alone = small_job
+    scheduler = start("scheduler", *flags)
+    assert (
+        "the secret must be the same"
+        in start("worker", LOCKSTEP_SECRET="not the secret of this job").finish(2).last_line
+    )
+    assert "--lr=0.5, but the scheduler with '0.05'" in start("worker", "--lr=0.5").finish(2).last_line
+    assert "room for 2 workers" in start("worker", DMLC_WORKER_ID="2").finish(2).last_line
+    for role in ("server", "worker", "worker"):
+        start(role)
+    assert scheduler.finish().bits == alone.bits
+    assert scheduler.node("scheduler")["refused_connections"] > 0
+
+
+def test_junk_on_every_port_disturbs_nothing(launch):
+    job = launch.start(*ENDLESS).training()
+    everyone = [psutil.Process(job.process.pid), *job.descendants()]
+    ports = [c.laddr.port for process in everyone for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(20, b"\0") + bytes(32)
+    for port in ports:
+        for junk in (b"GET / HTTP/1.0\r\n\r\n", bytes(range(256)) * 50, greeting + b"\x06" + b"\x7f" * 8):
+            with socket.create_connection(("127.0.0.1", port), timeout=10) as stranger:
+                stranger.sendall(junk)
+                time.sleep(0.1)
+    wait_until(lambda: job.node("server 0")["refused_connections"] > 0, "the count")
+    step = job.status()["step"]
+    wait_until(lambda: job.status()["step"] > step, "the job to go on")
+    assert "server 0 has dropped 0 messages and refused" in lockstep("status", job.out)
+
+
+def test_without_a_launcher_a_lost_node_still_ends_the_others(start):
+    for victim in (0, 3):
+        nodes = [start(role, *ENDLESS, "--node_timeout=600") for role in ("scheduler", "server", "worker", "worker")]
+        nodes[0].training()
+        nodes.pop(victim).process.kill()
+        for node in nodes:
+            assert ("the scheduler" if victim == 0 else "was lost") in node.finish(1, seconds=15).last_line
+
+
+def test_nodes_do_not_wait_for_ever(start):
+    assert "could not reach the scheduler" in start("worker", "--start_timeout=1").finish(1).last_line
+    scheduler, worker = start("scheduler", "--start_timeout=4"), start("worker")
+    assert "worker 1 and server 0 did not register" in scheduler.finish(1).last_line
+    worker.finish(1)
+
+
+def test_data_that_differs_between_hosts_is_refused(start, tmp_path):
+    scheduler = start("scheduler", "--data_train=train.npz")
+    start("server")
+    for seed in (0, 1):
+        (tmp_path / str(seed)).mkdir()
+        oracle.save_images(tmp_path / str(seed) / "train.npz", 10, seed)
+        start("worker", cwd=tmp_path / str(seed))
+    assert "train.npz differs between hosts" in scheduler.finish(2).last_line
+
+
+def test_mistakes(start, launch):
+    assert "LOCKSTEP_SECRET" in start("worker", LOCKSTEP_SECRET="").finish(2).last_line
+    assert "DMLC_PS_ROOT_URI is not set" in start("server", DMLC_PS_ROOT_URI="").finish(2).last_line
+    assert "DMLC_NUM_WORKER must be" in start("scheduler", DMLC_NUM_WORKER="two").finish(2).last_line
+    assert (
+        "DMLC_PS_ROOT_URI is not set"
+        in launch.spawn([LOCKSTEP, "node"], env={"DMLC_ROLE": "server"}).finish(2).last_line
+    )
+    scheduler = start("scheduler")
+    start("server", DMLC_INTERFACE="eth99").finish(2)
+    assert "lo" in scheduler.finish(2).last_line.partition("the interfaces with an address are")[2]

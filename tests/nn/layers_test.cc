@@ -1,0 +1,94 @@
+#include <cmath>
+
+#include "base/random.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/reference/reference.h"
+#include "tests/support/status.h"
+#include "tools/selftest/cases.h"
+#include "tools/selftest/trial.h"
+
+namespace lockstep {
+namespace {
+
+// The loss's slope along one value, by central differences.
+double MeasuredSlope(Trial& trial, Device& device, int64_t at, float step) {
+  const float saved = trial.tensors[at];
+  trial.tensors[at] = saved + step;
+  const double above = Must(trial.Run(device, true))[0];
+  trial.tensors[at] = saved - step;
+  const double below = Must(trial.Run(device, true))[0];
+  trial.tensors[at] = saved;
+  return (above - below) / (2 * step);
+}
+
+// A large step may cross a kink and a small one drowns in rounding, so one of the two must agree.
+void CheckGradients(Trial trial, Device& device) {
+  const std::vector<float> sums = Must(trial.Run(device, true));
+  double largest = 0;
+  for (int i = 0; i < trial.graph.tensors.size(); ++i) {
+    if (trial.graph.tensors[i].kind() != proto::TensorSpec::WEIGHT) continue;
+    const Range range = trial.layout.TensorRange(i);
+    for (int64_t n = 0; n < std::min<int64_t>(4, range.size()); ++n) {
+      const int64_t at = range.begin + Shuffled(Random(i), range.size(), n);
+      const double slope = sums[at];
+      const bool agrees = std::abs(MeasuredSlope(trial, device, at, 1e-2F) - slope) <=
+                              1e-4 + 2e-3 * std::abs(slope) ||
+                          std::abs(MeasuredSlope(trial, device, at, 1e-3F) - slope) <=
+                              1e-3 + 2e-3 * std::abs(slope);
+      EXPECT_TRUE(agrees) << trial.graph.tensors[i].name() << "[" << at - range.begin << "] is "
+                          << slope << ", measured " << MeasuredSlope(trial, device, at, 1e-3F);
+      largest = std::max(largest, std::abs(slope));
+    }
+  }
+  EXPECT_GT(largest, 0.02) << "the check would pass for a gradient of zeros";
+}
+
+class LayerTest : public ::testing::TestWithParam<LayerCase> {};
+
+TEST_P(LayerTest, PassesTheGradientCheck) {
+  ReferenceDevice reference;
+  CheckGradients(Must(Trial::Of(GetParam().model, 3)), reference);
+}
+
+TEST_P(LayerTest, CpuMatchesTheReference) {
+  for (const auto& [threads, batch] : {std::pair(1, 5), {1, 2}, {2, 37}}) {
+    ASSERT_OK(
+        CheckAgainstReference(Must(Trial::Of(GetParam().model, batch)), *MakeCpuDevice(threads)));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Layers, LayerTest, ::testing::ValuesIn(LayerCases()),
+                         [](const auto& test) { return test.param.name; });
+
+TEST(Trial, FindsAWrongValueAndANan) {
+  const Trial trial = Must(Trial::Of(LayerCases()[0].model, 3));
+  ReferenceDevice reference;
+  const std::vector<float> expected = Must(trial.Run(reference, true));
+  for (const float wrong : {expected[0] * 1.001F, NAN}) {
+    std::vector<float> found = expected;
+    found[0] = wrong;
+    EXPECT_FALSE(trial.Compare(expected, found).ok());
+  }
+}
+
+TEST(Executor, ABatchInPiecesGivesTheSumOfItsSamples) {
+  // A sample has 100,000 activations, so that 9 take several pieces.
+  const std::string model =
+      "input { name: 'data' shape: [1, 100, 100] } layer { conv { channels: 10 kernel: 1 } } layer "
+      "{ dropout { rate: 0.5 } }\n"
+      "layer { global_average_pool {} } loss { type: cross_entropy } metric { type: accuracy }";
+  const Trial whole = Must(Trial::Of(model, 9));
+  ReferenceDevice reference;
+  std::vector<float> total(whole.layout.total_values());
+  for (int sample = 0; sample < 9; ++sample) {
+    Trial one = Must(Trial::Of(model, 1));
+    for (size_t i = 0; i < one.inputs.size(); ++i)
+      std::copy_n(&whole.inputs[i][sample * one.inputs[i].size()], one.inputs[i].size(),
+                  one.inputs[i].begin());
+    std::ranges::transform(total, Must(one.Run(reference, true)), total.begin(), std::plus());
+  }
+  ASSERT_OK(whole.Compare(total, Must(whole.Run(reference, true))));
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,150 @@
+#include "tools/selftest/cases.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace lockstep {
+namespace {
+
+std::string Model(std::string_view shape, std::string_view first, std::string_view rest,
+                  std::string_view loss) {
+  return absl::StrCat("input { name: 'data' shape: [", shape, "] }\nlayer { name: 'x' ", first,
+                      " }\n", rest, "\n", loss);
+}
+
+// 'x' has 6 channels, which come last in memory.
+std::string OnImages(std::string_view shape, std::string_view layers) {
+  return Model(shape, "conv { channels: 6 kernel: 1 }", layers, "loss { type: mse }");
+}
+
+// 'x' has 7 values on its last axis.
+std::string OnRows(std::string_view shape, std::string_view layers,
+                   std::string_view loss = "loss { type: mse }") {
+  return Model(shape, "dense { units: 7 }", layers, loss);
+}
+
+// Every output of the layer 'r' reaches the loss.
+std::string AllOutputs(bool with_c) {
+  return absl::StrCat(
+      "layer { name: 's' input: 'r.sequence' flatten {} } layer { name: 'l' input: 'r.last' "
+      "flatten {} }\n"
+      "layer { name: 'h' input: 'r.h' flatten {} } layer { name: 'c' input: '",
+      with_c ? "r.c" : "r.h", "' flatten {} }\nlayer { input: ['s', 'l', 'h', 'c'] concat {} }");
+}
+
+void AddWindowCases(std::vector<LayerCase>& cases) {
+  cases.insert(
+      cases.end(),
+      {
+          {"conv_1d",
+           OnImages("3, 23",
+                    "layer { conv { channels: 5 kernel: 4 stride: 2 padding: 3 dilation: 2 } }")},
+          {"conv_2d",
+           OnImages(
+               "1, 9, 11",
+               "layer { conv { channels: 19 kernel: [3, 2] stride: [2, 1] padding: [1, 0] } }")},
+          {"conv_2d_wide", OnImages("2, 7, 5",
+                                    "layer { conv { channels: 35 kernel: 3 padding: 1 } } layer { "
+                                    "conv { channels: 67 kernel: 1 stride: 2 bias: false } }")},
+          {"conv_groups",
+           OnImages("2, 7, 9",
+                    "layer { conv { channels: 9 kernel: 3 groups: 3 dilation: [1, 2] } }")},
+          {"conv_depthwise",
+           OnImages("2, 7, 9",
+                    "layer { conv { channels: 6 kernel: 3 groups: 6 stride: 2 padding: 1 } }")},
+          {"conv_3d", OnImages("2, 5, 6, 7",
+                               "layer { conv { channels: 4 kernel: [3, 2, 3] stride: [1, 2, 3] "
+                               "padding: 1 groups: 2 } }")},
+          {"max_pool", OnImages("3, 7, 9", "layer { max_pool { kernel: 2 } }")},
+          {"max_pool_overlapping",
+           OnImages("3, 9, 8", "layer { max_pool { kernel: 3 stride: 2 padding: 1 } }")},
+          {"max_pool_3d", OnImages("3, 5, 4, 7", "layer { max_pool { kernel: [2, 1, 3] } }")},
+          {"average_pool",
+           OnImages("3, 9, 8", "layer { average_pool { kernel: 3 stride: 2 padding: 1 } }")},
+          {"average_pool_1d", OnImages("3, 11", "layer { average_pool { kernel: 4 stride: 3 } }")},
+          {"global_max_pool", OnImages("3, 19, 17", "layer { global_max_pool {} }")},
+          {"global_average_pool", OnImages("3, 3, 5, 7", "layer { global_average_pool {} }")},
+      });
+}
+
+void AddRecurrentCases(std::vector<LayerCase>& cases) {
+  cases.insert(
+      cases.end(),
+      {
+          {"lstm", OnRows("5, 3", "layer { lstm { hidden: 19 } }")},
+          {"lstm_one_step", OnRows("1, 3", "layer { lstm { hidden: 3 } }")},
+          {"lstm_stacked_bidirectional",
+           OnRows("4, 3",
+                  "layer { name: 'r' lstm { hidden: 5 layers: 2 bidirectional: true h0: 'learned' "
+                  "c0: 'random' } }" +
+                      AllOutputs(true))},
+          {"lstm_state_from_embedding",
+           OnRows("4, 3",
+                  "input { name: 'id' } layer { name: 'e' input: 'id' embedding { rows: 3 width: "
+                  "10 } }\n"
+                  "layer { input: 'x' lstm { hidden: 5 layers: 2 c0: 'e' } }")},
+          {"gru", OnRows("5, 3",
+                         "layer { name: 'r' gru { hidden: 17 bidirectional: true } } layer { "
+                         "input: 'r.last' tanh {} }")},
+          {"gru_stacked",
+           OnRows(
+               "4, 3",
+               "layer { name: 'r' gru { hidden: 5 layers: 2 bidirectional: true h0: 'learned' } }" +
+                   AllOutputs(false))},
+          {"conv_lstm_2d_sequence",
+           OnRows("3, 2, 5, 4",
+                  "layer { name: 'r' conv_lstm { dimensions: 2 channels: 3 kernel: 2 state_kernel: "
+                  "3 h0: 'learned' c0: 'learned' } }" +
+                      AllOutputs(true))},
+          {"conv_lstm_3d_one_step", OnImages("2, 3, 4, 5",
+                                             "layer { conv_lstm { dimensions: 3 channels: 5 "
+                                             "kernel: 3 padding: 1 activation: sigmoid } }")},
+          {"conv_lstm_3d_sequence", OnRows("2, 2, 2, 3, 4",
+                                           "layer { conv_lstm { dimensions: 3 channels: 1 kernel: "
+                                           "3 padding: 1 activation: relu } }")},
+      });
+}
+
+}  // namespace
+
+std::vector<LayerCase> LayerCases() {
+  std::vector<LayerCase> cases = {
+      {"dense",
+       OnRows("13", "layer { dense { units: 37 } } layer { dense { units: 1 bias: false } }")},
+      {"relu", OnRows("5, 3", "layer { relu {} }")},
+      {"tanh_then_relu",
+       OnRows("5, 3", "layer { tanh {} } layer { flatten {} } layer { relu {} }")},
+      {"sigmoid", OnRows("5, 3", "layer { sigmoid {} }")},
+      {"dropout", OnRows("5, 3", "layer { dropout { rate: 0.3 } }")},
+      {"batch_norm",
+       OnImages("3, 5, 3", "layer { tanh {} } layer { batch_norm {} } layer { tanh {} }")},
+      {"batch_norm_of_rows",
+       OnRows("3", "layer { tanh {} } layer { batch_norm { scale: false epsilon: 0.01 } }")},
+      {"batch_norm_of_the_input", Model("3, 2, 5, 3", "batch_norm {}", "", "loss { type: mse }")},
+      {"layer_norm", OnRows("5, 3", "layer { layer_norm {} }")},
+      {"layer_norm_of_the_input",
+       Model("3, 5, 3", "layer_norm { axes: 2 }", "", "loss { type: mse }")},
+      {"add", OnImages("6, 3, 5",
+                       "layer { name: 't' tanh {} } layer { input: ['t', 'data', 'x', 't'] add {} "
+                       "} layer { relu {} }")},
+      {"concat_channels", OnImages("2, 3, 5", "layer { input: ['x', 'data', 'x'] concat {} }")},
+      {"concat_rows", OnImages("6, 3, 5", "layer { input: ['data', 'x'] concat { axis: -2 } }")},
+      {"reshape",
+       OnImages("2, 3, 5",
+                "layer { reshape { shape: [9, -1] } } layer { conv { channels: 2 kernel: 3 } }")},
+      {"embedding", Model("5", "embedding { rows: 7 width: 3 }", "", "loss { type: mse }")},
+      {"cross_entropy",
+       OnRows(
+           "3", "",
+           "loss { type: cross_entropy } metric { type: accuracy } metric { type: top_k k: 3 }")},
+      {"cross_entropy_of_a_sequence",
+       OnRows("4, 3", "", "loss { type: cross_entropy } metric { type: accuracy }")},
+      {"binary_cross_entropy",
+       OnRows("3", "", "loss { type: binary_cross_entropy } metric { type: accuracy }")},
+      {"l1", OnRows("2, 3", "", "loss { type: l1 } metric { type: mse } metric { type: mae }")},
+  };
+  AddWindowCases(cases);
+  AddRecurrentCases(cases);
+  return cases;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,109 @@
+#include "tools/selftest/trial.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "base/random.h"
+#include "kernels/reference/reference.h"
+#include "kvstore/starting_weights.h"
+#include "nn/build.h"
+#include "nn/executor.h"
+
+namespace lockstep {
+
+absl::StatusOr<Trial> Trial::Of(const std::string& model_text, int64_t batch) {
+  Trial trial = {.batch = batch};
+  ASSIGN_OR_RETURN(const ModelFile file, ParseModel(model_text, "trial", {}));
+  ASSIGN_OR_RETURN(trial.graph, BuildGraph(file, {.invent_missing = true}));
+  ASSIGN_OR_RETURN(trial.layout, Layout::Make(trial.graph.tensors));
+  for (int chunk = 0; chunk < trial.layout.num_chunks(); ++chunk) {
+    std::ranges::copy(StartingChunk(trial.layout, chunk, 0, {}), std::back_inserter(trial.tensors));
+  }
+  // Ones and zeros would hide a scale that is swapped or a state that is ignored.
+  for (int i = 0; i < trial.graph.tensors.size(); ++i) {
+    const Range range = trial.layout.TensorRange(i);
+    const proto::TensorSpec& tensor = trial.graph.tensors[i];
+    if (tensor.has_uniform_bound() || tensor.has_normal_deviation()) continue;
+    for (int64_t at = range.begin; at < range.end; ++at)
+      trial.tensors[at] += Random(1).Uniform(at) - 0.5F;
+  }
+  for (const GraphInput& input : trial.graph.inputs) {
+    const Random random = Random().For(input.name);
+    std::vector<float>& values =
+        trial.inputs.emplace_back(batch * trial.graph.values[input.value].size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] =
+          input.index_limit > 0
+              ? std::bit_cast<float>(static_cast<int32_t>(random.Bits(i) % input.index_limit))
+              : random.Normal(i);
+    }
+  }
+  std::vector<float>& keys = trial.inputs.emplace_back(2 * batch);
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = Random(2).Uniform(i);
+  return trial;
+}
+
+absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training) const {
+  Executor::Options options = {.max_batch = batch, .training = training};
+  for (int i = 0; i < graph.tensors.size(); ++i)
+    options.tensor_ranges.push_back(layout.TensorRange(i));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Executor> executor,
+                   Executor::Make(graph, device, options));
+  ASSIGN_OR_RETURN(const DeviceBuffer on_device, device.Allocate(layout.total_values()));
+  ASSIGN_OR_RETURN(const DeviceBuffer sums, device.Allocate(layout.total_values()));
+  std::vector<DeviceBuffer> buffers;
+  for (const std::vector<float>& values : inputs) {
+    ASSIGN_OR_RETURN(buffers.emplace_back(), device.Allocate(std::ssize(values)));
+  }
+  Executor::Batch samples = {.size = batch, .keys = buffers.back().ptr};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    device.Upload(inputs[i], buffers[i].ptr);
+    if (i < graph.inputs.size()) samples.inputs.push_back(buffers[i].ptr);
+  }
+  device.Upload(tensors, on_device.ptr);
+  device.Await(Stream::kCompute, device.Record(Stream::kCopy));
+  // Twice, so that a kernel that adds to what it should overwrite is found out.
+  Executor::Listener nobody;
+  for (int pass = 0; pass < 2; ++pass) {
+    RETURN_IF_ERROR(training ? executor->Train(samples, on_device.ptr, sums.ptr, nobody)
+                             : executor->Evaluate(samples, on_device.ptr, sums.ptr, nobody));
+  }
+  std::vector<float> result(layout.total_values());
+  device.Await(Stream::kCopy, device.Record(Stream::kCompute));
+  device.Download(sums.ptr, result);
+  RETURN_IF_ERROR(device.Synchronize(device.Record(Stream::kCopy)));
+  return result;
+}
+
+absl::Status Trial::Compare(const std::vector<float>& expected,
+                            const std::vector<float>& found) const {
+  constexpr float kRelative =
+      1e-4F;  // Of a tensor's largest value, since its small ones come from cancellation.
+  constexpr float kAbsolute = 2e-6F;
+  for (int i = 0; i < graph.tensors.size(); ++i) {
+    const Range range = layout.TensorRange(i);
+    float largest = 0;
+    for (int64_t at = range.begin; at < range.end; ++at)
+      largest = std::max(largest, std::abs(expected[at]));
+    for (int64_t at = range.begin; at < range.end; ++at) {
+      if (std::abs(found[at] - expected[at]) <= kAbsolute + kRelative * largest) continue;
+      return Failure(graph.tensors[i].name(), "[", at - range.begin, "]: expected ", expected[at],
+                     ", found ", found[at]);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckAgainstReference(const Trial& trial, Device& device) {
+  ReferenceDevice reference;
+  for (const bool training : {true, false}) {
+    ASSIGN_OR_RETURN(const std::vector<float> expected, trial.Run(reference, training));
+    ASSIGN_OR_RETURN(const std::vector<float> found, trial.Run(device, training));
+    RETURN_IF_ERROR(
+        InContext(training ? "in training" : "in evaluation", trial.Compare(expected, found)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep
