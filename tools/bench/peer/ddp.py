@@ -1,0 +1,91 @@
+"""PyTorch DDP over gloo, one thread a rank: the figures to beat.
+
+python ddp.py train lenet --batch_size 1024     samples/s; the batch is global
+python ddp.py allreduce --megabytes 102         ms for one all-reduce and one SGD update
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from models import LOSSES, MODELS, random_batch
+
+
+def median_seconds(step: Callable[[], None], steps: int) -> float:
+    times = []
+    for _ in range(steps + 2):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[2:])
+
+
+def train(args: argparse.Namespace) -> dict[str, float]:
+    """Tries both memory layouts and reports the faster one."""
+    layouts = [torch.contiguous_format]
+    if args.model != "lstm":
+        layouts.append(torch.channels_last_3d if args.model == "convlstm" else torch.channels_last)
+    seconds = min(time_training(args, layout) for layout in layouts)
+    return {"samples_per_second": args.batch_size / seconds}
+
+
+def time_training(args: argparse.Namespace, layout: torch.memory_format) -> float:
+    model = MODELS[args.model]()
+    x, y = random_batch(args.model, args.batch_size // args.ranks)
+    if layout != torch.contiguous_format:
+        model = model.to(memory_format=layout)
+        x = x.to(memory_format=layout) if x.dim() == 4 else x
+    if args.ranks > 1:
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        LOSSES[args.model](model(x), y).backward()
+        optimizer.step()
+
+    return median_seconds(step, args.steps)
+
+
+def allreduce(args: argparse.Namespace) -> dict[str, float]:
+    weight = torch.zeros(int(args.megabytes * 250_000), requires_grad=True)
+    weight.grad = torch.zeros_like(weight)
+    optimizer = torch.optim.SGD([weight], lr=1e-3, momentum=0.9, fused=True)
+
+    def step() -> None:
+        dist.all_reduce(weight.grad)
+        optimizer.step()
+
+    return {"milliseconds": 1e3 * median_seconds(step, args.steps)}
+
+
+def run_rank(rank: int, args: argparse.Namespace, rendezvous: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=args.ranks)
+    figures = train(args) if args.job == "train" else allreduce(args)
+    figures["peak_rss_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    if rank == 0:
+        print(json.dumps(figures))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=["train", "allreduce"])
+    parser.add_argument("model", nargs="?", choices=list(MODELS), default="lenet")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--batch_size", type=int, default=64)
+    parser.add_argument("--megabytes", type=float, default=102)
+    parser.add_argument("--steps", type=int, default=20)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(run_rank, (arguments, f"{folder}/rendezvous"), arguments.ranks)
