@@ -1,3 +1,5 @@
+load("@cuda//:found.bzl", "CUDA_FOUND")
+
 filegroup(
     name = "programs",
     srcs = [
@@ -5,5 +7,5 @@ filegroup(
         "//server:lockstep-server",
         "//tools/cli:lockstep",
         "//worker:lockstep-worker",
-    ],
+    ] + (["//kernels/cuda:liblockstep_cuda.so"] if CUDA_FOUND else []),
 )

@@ -1,5 +1,10 @@
 package(default_visibility = ["//visibility:public"])
 
+exports_files([
+    "cuda_mark.h",
+    "random.h",
+])
+
 cc_library(
     name = "base",
     srcs = [
@@ -12,6 +17,7 @@ cc_library(
     hdrs = [
         "bytes.h",
         "clock.h",
+        "cuda_mark.h",
         "element_type.h",
         "file.h",
         "random.h",
@@ -20,8 +26,7 @@ cc_library(
         "text.h",
     ],
     copts = [
-        "-ftree-vectorize",
-        "-fvect-cost-model=dynamic",
+        "-O3",
     ],
     deps = [
         "@conda//:abseil",

@@ -9,6 +9,8 @@
 #include <numbers>
 #include <string_view>
 
+#include "base/cuda_mark.h"
+
 namespace lockstep {
 
 using RandomBlock = std::array<uint32_t, 4>;
@@ -55,7 +57,7 @@ class Random {
   constexpr float Uniform(uint64_t index) const { return UnitFloat(Bits(index)); }
 
   // Standard normal. It is computed in double, so that maths libraries agree on the float.
-  float Normal(uint64_t index) const {
+  LOCKSTEP_HOST_DEVICE float Normal(uint64_t index) const {
     const RandomBlock block = Block(index);
     const double radius = std::sqrt(-2 * std::log((block[0] + 1.0) * 0x1p-32));
     return static_cast<float>(radius * std::cos(2 * std::numbers::pi * block[1] * 0x1p-32));

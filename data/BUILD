@@ -3,8 +3,7 @@ cc_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     copts = [
-        "-ftree-vectorize",
-        "-fvect-cost-model=dynamic",
+        "-O3",
     ],
     visibility = [
         "//feed:__pkg__",

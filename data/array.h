@@ -34,7 +34,7 @@ struct Array {
   Shape strides;  // In elements.
   ElementType type;
   Bytes bytes;
-  std::vector<std::string> classes;
+  std::vector<std::string> names;  // See Dataset::Field.
 };
 
 // What a reader of arrays returns.

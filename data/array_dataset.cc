@@ -34,9 +34,11 @@ class ArrayDataset : public Dataset {
   std::vector<Field> fields() const override {
     std::vector<Field> fields;
     for (const auto& [name, array] : arrays_) {
+      const bool is_data = name == kDataField;
       fields.push_back(
-          {name, augmenter_ && name == kDataField ? augmenter_->shape() : array.sample_shape(),
-           array.classes});
+          {name, is_data && augmenter_ ? augmenter_->shape() : array.sample_shape(), array.names,
+           is_data && !augmenter_ && HoldsPixelBytes(array) &&
+               array.strides[0] == NumValues(array.sample_shape()) && array.strides.back() == 1});
     }
     return fields;
   }
@@ -63,6 +65,11 @@ class ArrayDataset : public Dataset {
       return BadInput("the model takes `data` as ids, so image flags do not apply");
     arrays_[field].second.Read(sample, values);
     return absl::OkStatus();
+  }
+
+  void ReadBytes(int64_t sample, int field, std::span<uint8_t> bytes) const override {
+    std::memcpy(bytes.data(), arrays_[field].second.bytes.data() + sample * bytes.size(),
+                bytes.size());
   }
 
   std::string Locate(int64_t sample) const override {

@@ -71,18 +71,28 @@ absl::StatusOr<std::optional<int>> LabelColumn(const CsvTable& table, const Data
 absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& request,
                                  std::vector<std::string>& notes) {
   Selection selection;
+  if (table.end_line != INT64_MAX)
+    notes.push_back(
+        absl::StrCat("Ignored the totals on line ", table.end_line, " of ", table.path));
+  // Validation data may have its columns in another order.
+  if (!request.columns.empty() && table.has_header()) {
+    for (const std::string& name : request.columns) {
+      ASSIGN_OR_RETURN(selection.features.emplace_back(), FindColumn(table, name));
+    }
+    selection.label = selection.features.back();
+    selection.features.pop_back();
+    return selection;
+  }
   ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request));
   for (const std::string_view name :
        absl::StrSplit(request.job.feature_columns(), ',', absl::SkipWhitespace())) {
     ASSIGN_OR_RETURN(selection.features.emplace_back(), FindColumn(table, name));
   }
-  const bool has_header = std::ranges::any_of(
-      table.columns, [](const CsvTable::Column& column) { return !column.name.empty(); });
   for (int i = 0; request.job.feature_columns().empty() && i < std::ssize(table.columns); ++i) {
     const CsvTable::Column& column = table.columns[i];
     if (i == selection.label && request.job.window() == 0) continue;
     // pandas writes its row numbers first, under no name.
-    if (IsNumeric(column) && !(i == 0 && has_header && column.name.empty())) {
+    if (IsNumeric(column) && !(i == 0 && table.has_header() && column.name.empty())) {
       selection.features.push_back(i);
     } else if (column.numbers + column.texts > 0) {
       notes.push_back(
@@ -110,7 +120,7 @@ absl::StatusOr<std::vector<std::string>> ClassesOf(const CsvTable& table, int co
   std::set<std::string, std::less<>> classes;
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
   while (rows.Next()) {
-    if (rows.line_number() >= table.first_line && !CellOf(rows, column).empty())
+    if (table.HoldsValues(rows.line_number()) && !CellOf(rows, column).empty())
       classes.emplace(CellOf(rows, column));
     if (classes.size() > kMaxClasses)
       return BadInput(table.path, ": the label, ", table.ColumnName(column), ", has more than ",
@@ -129,7 +139,7 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
   SpillBuffer values;
   int64_t row = 0;
   while (rows.Next()) {
-    if (rows.line_number() < table.first_line) continue;
+    if (!table.HoldsValues(rows.line_number())) continue;
     lines.Add(row++, rows.line_number());
     for (size_t i = 0; i < columns.size(); ++i) {
       const std::string_view cell = CellOf(rows, columns[i]);
@@ -182,6 +192,9 @@ absl::StatusOr<Arrays> ReadCsv(const DataRequest& request) {
   RETURN_IF_ERROR(InContext(request.path, Array::BytesOf(data.shape, type).status()));
   if (selection.label) {
     const bool each_step = window > 0 && request.job.window_label() == proto::Job::each;
+    for (const int column : selection.features) data.names.push_back(table.columns[column].name);
+    data.names.push_back(table.columns[*selection.label].name);
+    if (std::ranges::count(data.names, "") > 0) data.names.clear();
     Array& label = arrays.by_name[std::string(kLabelField)];
     label = {{samples},
              {width},

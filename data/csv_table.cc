@@ -163,6 +163,15 @@ void FindStart(const Preview& preview, CsvTable& table) {
     table.columns[i].name = header->cells[i];
 }
 
+bool IsNamedLikeTotals(const std::vector<std::string>& cells) {
+  const std::string& name =
+      *std::ranges::find_if(cells, [](const std::string& cell) { return !cell.empty(); });
+  return name.size() > 2 && absl::ascii_isalpha(name[0]) &&
+         absl::StrContains(
+             "|total|totals|total:|grand total|subtotal|sum|summe|gesamt|average|mean|",
+             "|" + absl::AsciiStrToLower(name) + "|");
+}
+
 void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
   if (cell.empty()) return;
   const std::optional<double> with_point = ParseCsvNumber(cell, '.');
@@ -198,8 +207,11 @@ absl::StatusOr<CsvTable> CsvTable::Survey(const std::string& path, const proto::
     return BadInput(path, " has no rows of numbers; if it is a workbook, save it as CSV");
   }
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(path, table.separator));
+  std::vector<int64_t> totals;  // The first two lines that look like them.
   while (rows.Next()) {
     if (rows.line_number() < table.first_line) continue;
+    if (totals.size() < 2 && IsNamedLikeTotals(rows.cells())) totals.push_back(rows.line_number());
+    table.end_line = totals == std::vector{rows.line_number()} ? rows.line_number() : INT64_MAX;
     if (rows.cells().size() > table.columns.size()) {
       return BadInput(path, " line ", rows.line_number(), ": expected ",
                       Count(std::ssize(table.columns), "cell"), ", found ", rows.cells().size());
@@ -209,6 +221,7 @@ absl::StatusOr<CsvTable> CsvTable::Survey(const std::string& path, const proto::
       NoteCell(rows.cells()[i], rows.line_number(), table.columns[i]);
   }
   RETURN_IF_ERROR(rows.status());
+  if (table.end_line != INT64_MAX) --table.rows;
   return table;
 }
 

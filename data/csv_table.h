@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -28,12 +29,18 @@ struct CsvTable {
   // '.' or ',', as the given columns use it.
   absl::StatusOr<char> DecimalMark(const std::vector<int>& used, const proto::Job& job) const;
 
+  bool has_header() const {
+    return std::ranges::any_of(columns, [](const Column& column) { return !column.name.empty(); });
+  }
+  bool HoldsValues(int64_t line) const { return line >= first_line && line < end_line; }
+
   // "column 'price'", or "column 3"
   std::string ColumnName(int column) const;
 
   std::string path;
   char separator = ',';
-  int64_t first_line = 0;  // Of the first row of values.
+  int64_t first_line = 0;        // Of the first row of values.
+  int64_t end_line = INT64_MAX;  // Of a last row of totals, which is left out.
   int64_t rows = 0;
   std::vector<Column> columns;
 };

@@ -22,8 +22,10 @@ class Dataset {
   struct Field {
     std::string name;
     Shape shape;  // Of one sample.
-    std::vector<std::string>
-        classes;  // The names behind the values 0, 1, ..., if the data has any.
+    // If the data has them: the classes behind a label's 0, 1, ..., or for `data` a table's
+    // columns, with the label's last.
+    std::vector<std::string> names;
+    bool is_bytes = false;  // Read gives bytes divided by 255, which ReadBytes gives as they are.
   };
 
   virtual ~Dataset() = default;
@@ -36,6 +38,9 @@ class Dataset {
                             std::span<float> values) const = 0;
   // The stored numbers, exactly and unscaled: for classes and ids.
   virtual absl::Status ReadExact(int64_t sample, int field, std::span<double> values) const = 0;
+
+  // Lets a quarter of the bytes travel to a device, which then divides them.
+  virtual void ReadBytes(int64_t /*sample*/, int /*field*/, std::span<uint8_t> /*bytes*/) const {}
 
   // Where to find a sample, for a message: "train.rec: record 7 at offset 1024".
   virtual std::string Locate(int64_t sample) const = 0;
@@ -58,9 +63,11 @@ struct DataRequest {
   std::string index_path;
   bool training = false;  // Only training data is augmented.
   std::vector<Wanted> wanted;
-  Shape usual_shape;                 // Of the model's input `data`.
-  std::vector<std::string> classes;  // Of the training data, for validation data to follow.
-  proto::Job job;                    // The other data flags.
+  Shape usual_shape;  // Of the model's input `data`.
+  // The names in the training data's fields, for validation data to follow.
+  std::vector<std::string> classes;
+  std::vector<std::string> columns;
+  proto::Job job;  // The other data flags.
 };
 
 // Recognises the format by its content.

@@ -13,7 +13,13 @@ absl::Status ReadSample(const Loader::Request& request, int64_t position, const 
   const uint64_t key = random.key();
   std::memcpy(slot.keys + 2 * position, &key, sizeof key);
   for (size_t i = 0; i < request.columns.size(); ++i) {
-    const auto [field, count, index_limit] = request.columns[i];
+    const auto [field, count, index_limit, as_bytes] = request.columns[i];
+    if (as_bytes) {
+      request.dataset->ReadBytes(
+          sample, field,
+          std::span(reinterpret_cast<uint8_t*>(slot.columns[i]) + position * count, count));
+      continue;
+    }
     const std::span<float> values(slot.columns[i] + position * count, count);
     if (index_limit == 0) {
       RETURN_IF_ERROR(request.dataset->Read(sample, field, random, values));

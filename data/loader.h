@@ -20,6 +20,8 @@ class Loader {
     int field = 0;
     int64_t values = 0;       // Of one sample.
     int64_t index_limit = 0;  // If positive, the values are stored as int32, and lie below this.
+    bool as_bytes =
+        false;  // They are stored as Dataset::ReadBytes gives them, one after the other.
   };
 
   struct Slot {

@@ -31,3 +31,14 @@ cc_library(
         "//nn:executor",
     ],
 )
+
+cc_library(
+    name = "hardware",
+    srcs = ["hardware.cc"],
+    hdrs = ["hardware.h"],
+    linkopts = ["-ldl"],
+    deps = [
+        "//job:environment",
+        "//kernels/cpu",
+    ],
+)

@@ -1,5 +1,7 @@
 #include "feed/feeder.h"
 
+#include <algorithm>
+
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<Feeder>> Feeder::Make(const Graph& graph, Device& device,
@@ -16,6 +18,7 @@ absl::StatusOr<std::unique_ptr<Feeder>> Feeder::Make(const Graph& graph, Device&
   for (Slot& slot : feeder->slots_) {
     ASSIGN_OR_RETURN(slot.host, device.AllocateHost(total));
     ASSIGN_OR_RETURN(slot.device, device.Allocate(total));
+    ASSIGN_OR_RETURN(slot.bytes, device.Allocate(CeilDiv(total, 4)));
     Loader::Slot& place = places.emplace_back();
     for (const int64_t offset : feeder->offsets_)
       place.columns.push_back(&slot.host.values[offset]);
@@ -35,7 +38,12 @@ void Feeder::Start(Requests requests) {
 void Feeder::Load(int slot) {
   std::optional<Loader::Request> request = requests_();
   slots_[slot].loading = request ? std::ssize(request->samples) : 0;
-  if (request) loader_->Start(slot, *std::move(request));
+  if (!request) return;
+  const auto bytes = std::ranges::find(request->columns, true, &Loader::Column::as_bytes);
+  byte_input_ = bytes == request->columns.end()
+                    ? std::nullopt
+                    : std::optional<size_t>(bytes - request->columns.begin());
+  loader_->Start(slot, *std::move(request));
 }
 
 void Feeder::Upload(int slot) {
@@ -43,8 +51,14 @@ void Feeder::Upload(int slot) {
   buffers.uploaded = std::exchange(buffers.loading, 0);
   device_.Await(Stream::kCopy, buffers.used);
   for (size_t i = 0; i < offsets_.size(); ++i) {
-    device_.Upload(buffers.host.values.subspan(offsets_[i], buffers.uploaded * sample_values_[i]),
-                   buffers.device.ptr + offsets_[i]);
+    const int64_t count = buffers.uploaded * sample_values_[i];
+    if (i == byte_input_) {
+      device_.Upload(buffers.host.values.subspan(offsets_[i], CeilDiv(count, 4)),
+                     buffers.bytes.ptr);
+    } else {
+      device_.Upload(buffers.host.values.subspan(offsets_[i], count),
+                     buffers.device.ptr + offsets_[i]);
+    }
   }
   buffers.arrived = device_.Record(Stream::kCopy);
 }
@@ -60,6 +74,9 @@ absl::StatusOr<Executor::Batch> Feeder::Next(absl::FunctionRef<absl::Status()> c
     if (loaded) Upload(current);
   }
   device_.Await(Stream::kCompute, slot.arrived);
+  if (byte_input_)
+    device_.kernels().NormalizeBytes(slot.uploaded * sample_values_[*byte_input_], slot.bytes.ptr,
+                                     slot.device.ptr + offsets_[*byte_input_]);
   RETURN_IF_ERROR(device_.Synchronize(slot.arrived));
   Load(current);
   if (slots_[next_].loading > 0 && loader_->Await(next_, absl::ZeroDuration()) == absl::OkStatus())

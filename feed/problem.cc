@@ -62,7 +62,8 @@ absl::Status BindSource(const Graph& graph, const Fields& expected, Source& sour
     const int index = static_cast<int>(field - fields.begin());
     if (input.index_limit > 0)
       RETURN_IF_ERROR(CheckIndices(*source.dataset, index, input.index_limit, input.index_meaning));
-    source.columns.push_back({index, graph.values[input.value].size(), input.index_limit});
+    source.columns.push_back({index, graph.values[input.value].size(), input.index_limit,
+                              field->is_bytes && input.index_limit == 0});
   }
   return absl::OkStatus();
 }
@@ -104,11 +105,11 @@ absl::StatusOr<Graph> BuildWithoutData(const ModelFile& model, const proto::Job&
 
 Fields Source::fields() const {
   Fields fields;
-  for (const auto& [name, shape, classes] : dataset->fields()) {
+  for (const auto& [name, shape, names, is_bytes] : dataset->fields()) {
     proto::Field& field = *fields.Add();
     field.set_name(name);
     field.mutable_shape()->Assign(shape.begin(), shape.end());
-    field.mutable_classes()->Assign(classes.begin(), classes.end());
+    field.mutable_classes()->Assign(names.begin(), names.end());
   }
   return fields;
 }
@@ -132,7 +133,8 @@ absl::StatusOr<Problem> Problem::ForTraining(const proto::Job& job, int rank, Mo
   request.label_path = ShardPath(job.label_val(), rank);
   request.index_path = ShardPath(job.data_val_idx(), rank);
   for (const Dataset::Field& field : problem.train.dataset->fields()) {
-    if (field.name == kLabelField) request.classes = field.classes;
+    if (field.name == kLabelField) request.classes = field.names;
+    if (field.name == kDataField) request.columns = field.names;
   }
   if (!request.path.empty()) {
     ASSIGN_OR_RETURN(problem.val.dataset, OpenDataset(request));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
@@ -57,6 +58,7 @@ constexpr auto kLimits = std::to_array<Limits>({
     {"clip_gradient", 0, 1e30},
     {"clip_norm", 0, 1e30},
     {"threads", 0, 1024},
+    {"gpus", 0, 1024},
     {"node_timeout", 0.5, kYearSeconds},
     {"start_timeout", 0, kYearSeconds},
     {"step_timeout", 0.5, kYearSeconds},
@@ -104,10 +106,13 @@ absl::Status CheckStoreAndDevice(const Job& job) {
     return BadInput("unknown --kv_store ", Quoted(job.kv_store()),
                     Suggestion(job.kv_store(), synchronous));
   }
-  if (job.device() != "auto" && job.device() != "cpu") {
-    return BadInput("--device must be auto or cpu, not ", Quoted(job.device()),
-                    "; this version computes on the CPU only");
+  if (job.device() != "auto" && job.device() != "cpu" && job.device() != "cuda") {
+    return BadInput("--device must be auto, cpu or cuda, not ", Quoted(job.device()));
   }
+  if (job.device() == "cpu" && (!job.gpus().empty() || job.fast_math()))
+    return BadInput("--gpus and --fast_math do not go with --device=cpu");
+  if (std::ssize(std::set(job.gpus().begin(), job.gpus().end())) < job.gpus_size())
+    return BadInput("--gpus names a GPU twice");
   if (job.dtype() != "float32")
     return BadInput("--dtype must be float32, not ", Quoted(job.dtype()), "; leave the flag out");
   return absl::OkStatus();

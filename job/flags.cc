@@ -72,7 +72,7 @@ DEFINE_int32(batch_size, 64, "Samples a step for each worker.");
 DEFINE_int32(global_batch_size, 0, "Samples a step for the whole job, in place of --batch_size.");
 DEFINE_int32(slices, 0,
              "The parts that a step's batch is cut into. The weights depend on this and not on the "
-             "number of workers. 0 means one for each worker.");
+             "number of workers. 0 means one for each device of each worker.");
 DEFINE_int32(num_epochs, 5, "Passes over the training data.");
 DEFINE_uint64(seed, 0, "Decides the initial weights, the shuffling and all other randomness.");
 
@@ -92,7 +92,12 @@ DEFINE_double(warmup_epochs, 0, "Epochs over which the rate rises linearly to --
 DEFINE_double(clip_gradient, 0, "Limit each value of the gradient to this size. 0 means no limit.");
 DEFINE_double(clip_norm, 0, "Limit the whole gradient's L2 norm. 0 means no limit.");
 
-DEFINE_string(device, "auto", "auto or cpu.");
+DEFINE_string(device, "auto", "cpu, cuda, or auto: CUDA where it works.");
+DEFINE_string(gpus, "",
+              "The GPUs that each worker uses, such as 0,1,2,3. Default: a host's GPUs are shared "
+              "out among its workers.");
+DEFINE_bool(fast_math, false,
+            "On GPUs, allow TF32 and algorithms whose results vary from run to run.");
 DEFINE_int32(threads, 0, "Compute threads a worker. 0 shares each host's cores among its workers.");
 DEFINE_string(kv_store, "dist_sync",
               "dist_sync, or one of MXNet's other names for a synchronous store.");

@@ -67,7 +67,12 @@ std::vector<std::string> JobFlagsOf(const CommandLine& line) {
 
 absl::Status FitToWorkers(int num_workers, proto::Job& job) {
   if (UsesSample(job)) UseSampleOptimizer(job);
-  if (job.slices() == 0) job.set_slices(num_workers);
+  if (job.slices() == 0) {  // For now. Workers with several GPUs will get more.
+    job.set_slices(num_workers);
+    job.mutable_given()->erase(
+        std::remove(job.mutable_given()->begin(), job.mutable_given()->end(), "slices"),
+        job.mutable_given()->end());
+  }
   if (job.global_batch_size() == 0) {
     const int64_t global = int64_t{job.batch_size()} * num_workers;
     if (global > 1 << 24)
@@ -91,9 +96,10 @@ absl::Status FitToWorkers(int num_workers, proto::Job& job) {
 std::vector<std::string> ReproducingFlags(const proto::Job& job) {
   const std::set<std::string> always = {"model", "global_batch_size", "slices", "threads",
                                         "seed",  "num_epochs"};
-  const std::set<std::string> never = {"batch_size", "data_nthreads", "disp_batches", "encrypt",
-                                       "kv_store",   "network",       "node_timeout", "num_layers",
-                                       "out",        "start_timeout", "step_timeout", "transport"};
+  const std::set<std::string> never = {
+      "batch_size",    "data_nthreads", "disp_batches", "encrypt",    "gpus",
+      "kv_store",      "network",       "node_timeout", "num_layers", "out",
+      "start_timeout", "step_timeout",  "transport"};
   std::vector<std::string> flags;
   for (const std::string& name : JobFlagNames()) {
     if (always.contains(name) || (WasGiven(job, name) && !never.contains(name))) {

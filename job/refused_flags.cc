@@ -13,7 +13,7 @@ std::string_view WhyFlagIsRefused(std::string_view name) {
       {"checkpoint_steps", kNoCheckpoints},
       {"gc_threshold", kNoCompression},
       {"gc_type", kNoCompression},
-      {"gpus", "this version computes on the CPU only; use --threads"},
+
       {"load_epoch", "start from saved weights with --init_from=FILE"},
       {"max_restarts", "in this version a lost node ends the job"},
       {"max_staleness", "this version has --kv_store=dist_sync only"},

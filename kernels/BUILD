@@ -1,8 +1,19 @@
+# What nvcc compiles must not include Abseil, so the CUDA kernels take only these.
+exports_files(
+    [
+        "device_ptr.h",
+        "specs.h",
+    ],
+    visibility = ["//kernels/cuda:__pkg__"],
+)
+
 cc_library(
     name = "device",
+    srcs = ["sequence.cc"],
     hdrs = [
         "device.h",
         "device_ptr.h",
+        "gpu_backend.h",
         "kernels.h",
         "specs.h",
     ],

@@ -9,9 +9,9 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
 
 #include "base/status.h"
+#include "base/text.h"
 #include "kernels/device_ptr.h"
 #include "kernels/kernels.h"
 
@@ -36,13 +36,19 @@ struct Event {
   uint64_t number = 0;
 };
 
+// `where` is such as "GPU 0".
+inline absl::Status OutOfMemory(std::string_view where, int64_t bytes) {
+  return Failure(where, " is out of memory for ", BytesText(bytes),
+                 " more; more --slices make each slice smaller");
+}
+
 // It belongs to the thread that made it, and must outlive its buffers.
 class Device {
  public:
   virtual ~Device() = default;
 
-  // Such as "cpu (oneDNN, AVX2)".
-  virtual std::string Description() const = 0;
+  // Whether a batch runs faster in pieces that fit a core's cache than all at once.
+  virtual bool WantsSmallPieces() const = 0;
 
   // Both give zeroed memory. Sizes count 4-byte values.
   virtual absl::StatusOr<DeviceBuffer> Allocate(int64_t values) = 0;
@@ -51,6 +57,13 @@ class Device {
   // These run on the copy stream. The host's side is in use until a later event has passed.
   virtual void Upload(std::span<const float> from, DevicePtr to) = 0;
   virtual void Download(DevicePtr from, std::span<float> to) = 0;
+
+  // Says that `host` will be copied to often, and stays allocated for as long as the device lives.
+  virtual void Pin(std::span<float> host) = 0;
+
+  // Copies to a device of the same kind, on this one's compute stream. What the peer's compute
+  // stream is given from now on waits for that.
+  virtual void SendTo(Device& peer, int64_t count, DevicePtr from, DevicePtr to) = 0;
 
   // They run on the compute stream.
   virtual Kernels& kernels() = 0;

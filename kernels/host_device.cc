@@ -5,9 +5,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/shape.h"
-#include "base/text.h"
-
 namespace lockstep {
 
 absl::StatusOr<HostBuffer> HostDevice::AllocateHost(int64_t values) {
@@ -15,10 +12,7 @@ absl::StatusOr<HostBuffer> HostDevice::AllocateHost(int64_t values) {
   const int64_t bytes = std::max<int64_t>(values, 1) * int64_t{sizeof(float)};
   const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : 64;
   void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, bytes) != 0) {
-    return Failure("out of memory for ", BytesText(bytes),
-                   "; more --slices make each slice smaller");
-  }
+  if (posix_memalign(&memory, alignment, bytes) != 0) return OutOfMemory("the host", bytes);
   if (alignment == kHugePageBytes) madvise(memory, bytes, MADV_HUGEPAGE);
   HostBuffer buffer = {{static_cast<float*>(memory), static_cast<size_t>(values)},
                        {memory, std::free}};

@@ -24,6 +24,8 @@ class Kernels {
   // These two may work in place.
   virtual void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) = 0;
   virtual void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) = 0;
+  // Turns `count` bytes of 0 to 255, four in each value of `bytes`, into 0 to 1.
+  virtual void NormalizeBytes(int64_t count, DevicePtr bytes, DevicePtr to) = 0;
   // [rows, width] to [width].
   virtual void SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) = 0;
 
@@ -35,9 +37,8 @@ class Kernels {
   virtual void ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy,
                                    DevicePtr dweights, DevicePtr dbias) = 0;
 
-  // For a maximum, `choices` has the size of `y`, and holds what the back end needs to remember.
-  virtual void Pool(const PoolSpec& spec, DevicePtr x, DevicePtr y, DevicePtr choices) = 0;
-  virtual void PoolBackward(const PoolSpec& spec, DevicePtr dy, DevicePtr choices,
+  virtual void Pool(const PoolSpec& spec, const PoolArrays& arrays) = 0;
+  virtual void PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                             DevicePtr dx) = 0;
 
   // Both may work in place.
@@ -67,6 +68,13 @@ class Kernels {
   // leaves as the part of h_before's gradient that bypasses the product.
   virtual void CellBackward(const CellStep& step, DevicePtr dh, DevicePtr carry) = 0;
 
+  // Unless a back end has better, these go step by step on the kernels above. In `gradients`, an
+  // output's may be null for zeros, and an input's if nobody needs it.
+  virtual int64_t SequenceStateValues(const SequenceSpec& spec);
+  virtual void Sequence(const SequenceSpec& spec, const SequenceArrays& arrays);
+  virtual void SequenceBackward(const SequenceSpec& spec, const SequenceArrays& arrays,
+                                const SequenceArrays& gradients);
+
   // Writes one value to `sum`. For a loss, `gradient` may ask for that of the prediction.
   virtual void SumScores(const Score& score, DevicePtr sum, DevicePtr gradient) = 0;
 
@@ -74,5 +82,8 @@ class Kernels {
     if (from != to) CopyRows(1, count, from, count, to, count);
   }
 };
+
+// The state that a sequence needs when it is run step by step.
+int64_t StepwiseStateValues(const SequenceSpec& spec);
 
 }  // namespace lockstep

@@ -32,6 +32,8 @@ struct Window {
     }
     return sizes;
   }
+  // Whether two spatial axes are enough for it.
+  bool is_flat() const { return input[0] == 1 && kernel[0] == 1 && padding[0] == 0; }
   bool operator==(const Window&) const = default;
 };
 
@@ -67,6 +69,12 @@ struct PoolSpec {
 
   int64_t input_values() const { return batch * Volume(window.input) * channels; }
   int64_t output_values() const { return batch * Volume(window.output()) * channels; }
+};
+
+struct PoolArrays {
+  DevicePtr x;
+  DevicePtr y;
+  DevicePtr choices;  // For a maximum: of the size of `y`, for what the back end wants to remember.
 };
 
 enum class Activation : uint8_t { kRelu, kTanh, kSigmoid };
@@ -134,6 +142,33 @@ struct CellStep {
   DevicePtr c;  // LSTM.
 
   int64_t num_gates() const { return kind == kLstm ? 4 : 3; }
+};
+
+// A recurrent cell over a whole sequence, in one direction. An LSTM and a ConvLSTM differ only in
+// their two products, which are dense or convolutions.
+struct SequenceSpec {
+  CellStep::Kind kind = CellStep::kLstm;
+  Activation activation = Activation::kTanh;
+  int64_t batch = 1;
+  int64_t steps = 1;
+  bool reverse = false;
+  ConvSpec from_input;  // Of one step of one sample.
+  ConvSpec from_state;
+};
+
+// The arrays of a sequence, or their gradients. Gates are stacked as in PyTorch.
+struct SequenceArrays {
+  DevicePtr x;   // [batch, steps, positions, channels]
+  DevicePtr h0;  // [batch, positions, hidden], or null for zeros.
+  DevicePtr c0;
+  DevicePtr y;  // Every step's h, laid out like x.
+  DevicePtr last_h;
+  DevicePtr last_c;
+  DevicePtr input_weights;
+  DevicePtr state_weights;
+  DevicePtr input_bias;
+  DevicePtr state_bias;
+  DevicePtr state;  // The back end's own, from the forward pass to the backward one.
 };
 
 // A loss or a metric of `prediction`, [rows, width].

@@ -16,6 +16,9 @@ using proto::Exchange;
 constexpr int64_t kWindowBytes = 32 << 20;
 constexpr int kFewestCreditRounds = 2;
 
+// Whole pages, so that a device can pin one buffer without its neighbours.
+int64_t BufferValues(const Layout& layout) { return RoundUp(layout.total_values(), 1024); }
+
 // The answer must come by `deadline`.
 absl::StatusOr<Exchange> AwaitAnswer(Socket& socket, absl::Time deadline) {
   Exchange answer;
@@ -35,7 +38,7 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Connect(Network& network, const 
   const proto::Job& job = setup.job();
   // Each tree node has the buffer of its first slice. Only those in use ever get pages.
   ASSIGN_OR_RETURN(Segment gradients,
-                   Segment::Make(job.slices() * layout.total_values() * sizeof(float),
+                   Segment::Make(job.slices() * BufferValues(layout) * sizeof(float),
                                  job.transport() != proto::Job::tcp));
   std::unique_ptr<Client> client(new Client(layout, std::move(gradients)));
   for (const proto::Address& address : setup.servers()) {
@@ -94,7 +97,7 @@ absl::Status Client::Greet(const proto::Setup& setup, int rank) {
 }
 
 std::span<float> Client::GradientOf(TreeNode node) const {
-  return gradients_.floats().subspan(node.first * layout_.total_values(), layout_.total_values());
+  return gradients_.floats().subspan(node.first * BufferValues(layout_), layout_.total_values());
 }
 
 void Client::StartPull(int64_t version) {
@@ -121,7 +124,7 @@ void Client::Pump() {
     push.set_first_slice(node.first);
     push.set_level(node.level);
     const size_t offset =
-        (node.first * layout_.total_values() + layout_.ChunkRange(chunk).begin) * sizeof(float);
+        (node.first * BufferValues(layout_) + layout_.ChunkRange(chunk).begin) * sizeof(float);
     const int server = Layout::ServerOf(chunk, num_servers());
     if (servers_[server].memory.empty()) {
       Send(server, message, gradients_.bytes().Part(offset, layout_.ChunkBytes(chunk)));

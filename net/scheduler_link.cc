@@ -23,7 +23,7 @@ proto::Control Registration(proto::Role role, const NodeOptions& options) {
   registration.set_pid(getpid());
   registration.set_core_pool(CorePool());
   registration.set_cores(UsableCores());
-  registration.set_instruction_set(InstructionSet());
+
   *registration.mutable_job() = options.job;
   return message;
 }

@@ -35,7 +35,8 @@ Executor::Executor(const Graph& graph, Device& device, Options options)
       device_(device),
       options_(std::move(options)),
       plan_(MemoryPlan::Of(graph, options_.training)),
-      piece_samples_(std::min(PieceSamples(graph), options_.max_batch)) {}
+      piece_samples_(device.WantsSmallPieces() ? std::min(PieceSamples(graph), options_.max_batch)
+                                               : options_.max_batch) {}
 
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Make(const Graph& graph, Device& device,
                                                          Options options) {
@@ -56,10 +57,9 @@ absl::Status Executor::AllocateAll() {
   }
   for (const int buffer : plan_.value_buffers) values_.push_back(BufferAt(buffer));
   for (const Node& node : graph_.nodes) {
-    const Layer::Traits traits = node.layer->traits();
     Pass& pass = passes_.emplace_back(&device_.kernels());
-    ASSIGN_OR_RETURN(pass.state, Allocate(traits.state_values +
-                                          traits.state_values_per_sample * piece_samples_));
+    ASSIGN_OR_RETURN(pass.state,
+                     Allocate(node.layer->StateValues(device_.kernels(), piece_samples_)));
     for (const int id : node.outputs) pass.outputs.push_back(values_[id]);
   }
   if (piece_samples_ < options_.max_batch && !options_.tensor_ranges.empty()) {

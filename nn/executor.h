@@ -12,8 +12,9 @@ namespace lockstep {
 // Runs a graph on a device. All memory is allocated when it is made.
 //
 // The tensors lie in one array on the device, and their sums over the samples in another like it.
-// Where no layer couples its samples, a batch runs in pieces that stay in the cache. Their size
-// depends on the graph alone, so it is part of what makes the bits, and the same everywhere.
+// On a CPU, where no layer couples its samples, a batch runs in pieces that stay in the cache.
+// Their size depends on the graph alone, so it is part of what makes the bits, and the same
+// everywhere.
 class Executor {
  public:
   struct Options {

@@ -161,6 +161,12 @@ absl::Status SchedulerCore::SetUpWhenAllAreReady(SchedulerEffects& effects) {
                                                files_.starting_weights)));
   }
   if (job_.threads() == 0) job_.set_threads(roster_.ThreadsPerWorker());
+  const std::vector<std::vector<int>> gpus = roster_.GpusOfWorkers(job_);
+  if (!WasGiven(job_, "slices")) {
+    int64_t devices = 0;
+    for (const std::vector<int>& own : gpus) devices += std::max<int64_t>(1, std::ssize(own));
+    job_.set_slices(static_cast<int>(std::min<int64_t>(devices, kMaxSlices)));
+  }
   proto::Setup setup;
   *setup.mutable_job() = job_;
   *setup.mutable_fields() = survey_->model.fields();
@@ -168,7 +174,11 @@ absl::Status SchedulerCore::SetUpWhenAllAreReady(SchedulerEffects& effects) {
   for (const Member& server : roster_.servers()) *setup.add_servers() = *server.address;
   setup.mutable_worker_incarnations()->Resize(static_cast<int>(roster_.workers().size()),
                                               kFirstIncarnation);
-  for (const Member& node : roster_.nodes()) *effects.Send(node.peer).mutable_setup() = setup;
+  for (const Member& node : roster_.nodes()) {
+    proto::Setup& own = *effects.Send(node.peer).mutable_setup() = setup;
+    if (node.role == proto::WORKER)
+      own.mutable_gpus()->Assign(gpus[node.rank].begin(), gpus[node.rank].end());
+  }
   return absl::OkStatus();
 }
 

@@ -19,7 +19,7 @@ int64_t Total(const std::vector<int64_t>& shards) {
 void LogNodes(const proto::Job& job, const Roster& roster, SchedulerEffects& effects) {
   std::set<std::string> hosts;
   std::set<std::string> devices;
-  std::set<std::string> instruction_sets;
+
   std::string why_no_shared_memory;
   int64_t shared = 0;
   for (const Member& node : roster.nodes()) {
@@ -32,12 +32,18 @@ void LogNodes(const proto::Job& job, const Roster& roster, SchedulerEffects& eff
   }
   for (const Member& worker : roster.workers()) {
     devices.insert(worker.ready->device());
-    instruction_sets.insert(worker.registration.instruction_set());
   }
   effects.Log(Count(std::ssize(roster.workers()), "worker"), " and ",
               Count(std::ssize(roster.servers()), "server"), " on ",
               Count(std::ssize(hosts), "host"), "; device ", absl::StrJoin(devices, ", "), ", ",
               Count(job.threads(), "thread"), " a worker");
+  const std::vector<std::vector<int>> gpus = roster.GpusOfWorkers(job);
+  for (const Member& worker : roster.workers()) {
+    if (gpus[worker.rank].empty()) continue;
+    effects.Log(worker.Description(), gpus[worker.rank].size() == 1 ? " uses GPU " : " uses GPUs ",
+                absl::StrJoin(gpus[worker.rank], ","));
+  }
+  if (job.fast_math()) effects.Warn("with --fast_math, GPUs do not give the same bits twice");
   const int64_t links = std::ssize(roster.workers()) * std::ssize(roster.servers());
   const std::string tcp = job.encrypt() ? "encrypted TCP" : "TCP";
   effects.Log("Tensors travel over ", shared == links ? "shared memory"
@@ -47,8 +53,8 @@ void LogNodes(const proto::Job& job, const Roster& roster, SchedulerEffects& eff
                                                          " links and ", tcp, " on the others"));
   if (!why_no_shared_memory.empty())
     effects.Warn(why_no_shared_memory, "; using TCP, which is slower");
-  if (instruction_sets.size() > 1) {
-    effects.Warn("the workers' processors differ (", absl::StrJoin(instruction_sets, ", "),
+  if (devices.size() > 1) {
+    effects.Warn("the workers' processors differ (", absl::StrJoin(devices, "; "),
                  "), so the weights' last bits depend on which worker runs which slice");
   }
 }

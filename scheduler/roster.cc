@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "base/shape.h"
 #include "base/text.h"
 
 namespace lockstep {
@@ -108,6 +109,27 @@ int Roster::ThreadsPerWorker() const {
         std::min(threads, std::max(1, (cores - for_servers) / sharing[{pool, proto::WORKER}]));
   }
   return threads;
+}
+
+std::vector<std::vector<int>> Roster::GpusOfWorkers(const proto::Job& job) const {
+  std::map<std::string, std::vector<const Member*>> sharing;
+  for (const Member& worker : workers()) {
+    if (!worker.ready->gpu_ids().empty())
+      sharing[absl::StrJoin(worker.ready->gpu_ids(), ",")].push_back(&worker);
+  }
+  std::vector<std::vector<int>> gpus(num_workers_);
+  for (const auto& [ids, group] : sharing) {
+    const int count = group[0]->ready->gpu_ids_size();
+    for (int i = 0; i < std::ssize(group); ++i) {
+      std::vector<int>& own = gpus[group[i]->rank];
+      own.assign(job.gpus().begin(), job.gpus().end());
+      if (!own.empty()) continue;
+      const Range share = EvenPart(count, std::ssize(group), i);
+      for (int64_t gpu = share.begin; gpu < share.end; ++gpu) own.push_back(static_cast<int>(gpu));
+      if (own.empty()) own.push_back(i % count);
+    }
+  }
+  return gpus;
 }
 
 std::string Roster::Laggards() const {

@@ -66,6 +66,10 @@ class Roster {
   // Compute threads for each worker: the most that every host has cores for.
   int ThreadsPerWorker() const;
 
+  // The GPUs of each worker, once all are ready: those of --gpus, or else a share of those that it
+  // and other workers see. Where there are too few, workers use one together.
+  std::vector<std::vector<int>> GpusOfWorkers(const proto::Job& job) const;
+
   // Whom the job waits for, such as "worker 2 on b (computing step 7)".
   std::string Laggards() const;
 

@@ -39,7 +39,7 @@ std::string FieldsText(const Ready& ready) {
   return absl::StrJoin(ready.fields(), ", ", [](std::string* out, const proto::Field& field) {
     absl::StrAppend(out, field.name(), " ", ShapeText(field.shape()));
     if (!field.classes().empty())
-      absl::StrAppend(out, " of the classes ", absl::StrJoin(field.classes(), "/"));
+      absl::StrAppend(out, " named ", absl::StrJoin(field.classes(), "/"));
   });
 }
 

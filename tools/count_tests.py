@@ -26,7 +26,11 @@ def bazel_results(events: Path) -> Iterator[str]:
     for line in events.read_text().splitlines():
         event = json.loads(line)
         if "targetCompleted" in event["id"] and not event.get("completed", {}).get("success"):
-            yield "failed"
+            if event.get("aborted", {}).get("reason") != "SKIPPED":
+                yield "failed"
+            else:
+                print(f"SKIPPED {event['id']['targetCompleted']['label']}: it needs a CUDA toolkit")
+                yield "skipped"
         if result := event.get("testResult"):
             reports = [file["uri"] for file in result.get("testActionOutput", []) if file["name"] == "test.xml"]
             cases = [case for uri in reports for case in junit_results(Path(unquote(urlparse(uri).path)))]

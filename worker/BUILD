@@ -3,12 +3,14 @@ cc_library(
     srcs = [
         "control_thread.cc",
         "exchange.cc",
+        "lanes.cc",
         "meter.cc",
         "trainer.cc",
     ],
     hdrs = [
         "control_thread.h",
         "exchange.h",
+        "lanes.h",
         "meter.h",
         "trainer.h",
     ],
@@ -30,6 +32,6 @@ cc_binary(
     visibility = ["//:__pkg__"],
     deps = [
         ":trainer",
-        "//kernels/cpu",
+        "//feed:hardware",
     ],
 )

@@ -2,8 +2,8 @@
 
 #include <glog/logging.h>
 
+#include "feed/hardware.h"
 #include "job/job.h"
-#include "kernels/cpu/cpu.h"
 #include "kvstore/plan.h"
 #include "net/scheduler_link.h"
 #include "worker/trainer.h"
@@ -21,7 +21,7 @@ absl::StatusOr<Control> Expect(Control::BodyCase body, ControlThread& control) {
   }
 }
 
-absl::StatusOr<Control> ReadyMessage(Problem& problem) {
+absl::StatusOr<Control> ReadyMessage(const Hardware& hardware, Problem& problem) {
   Control message;
   proto::Ready& ready = *message.mutable_ready();
   if (problem.train.size() > 0) {
@@ -30,7 +30,9 @@ absl::StatusOr<Control> ReadyMessage(Problem& problem) {
     *ready.mutable_tensors() = problem.graph->tensors;
     ready.set_model_name(problem.graph->name);
   }
-  ready.set_device(CpuDescription());
+  ready.set_device(hardware.Description());
+  for (const Gpu& gpu : hardware.gpus()) ready.add_gpu_ids(gpu.id);
+  if (!hardware.reason().empty()) ready.add_notes(hardware.reason());
   ready.set_train_samples(problem.train.size());
   ready.set_val_samples(problem.val.size());
   for (const Source* source : {&problem.train, &problem.val}) {
@@ -69,13 +71,14 @@ class Worker {
 
  private:
   absl::Status OpenProblem(const proto::Welcome& welcome) {
+    ASSIGN_OR_RETURN(hardware_, Hardware::Find(welcome.job()));
     ASSIGN_OR_RETURN(
         ModelFile model,
         LoadModel(welcome.job(),
                   welcome.has_model_text() ? std::optional(welcome.model_text()) : std::nullopt));
     ASSIGN_OR_RETURN(problem_,
                      Problem::ForTraining(welcome.job(), welcome.rank(), std::move(model)));
-    ASSIGN_OR_RETURN(Control ready, ReadyMessage(problem_));
+    ASSIGN_OR_RETURN(Control ready, ReadyMessage(hardware_, problem_));
     LOG(INFO) << "worker " << welcome.rank() << " has opened " << problem_.train.size()
               << " training samples";
     control_.Send(std::move(ready));
@@ -89,10 +92,10 @@ class Worker {
     meter_.SetActivity(proto::Heartbeat::STARTING);
     if (!problem_.graph) RETURN_IF_ERROR(problem_.Bind(setup.fields()));
     ASSIGN_OR_RETURN(layout_, Layout::Make(problem_.graph->tensors));
-    device_ = MakeCpuDevice(setup.job().threads());
+    ASSIGN_OR_RETURN(devices_, hardware_.Open(setup.job(), setup.gpus()));
     ASSIGN_OR_RETURN(client_, Client::Connect(network_, layout_, setup, rank, scheduler_address_));
     trainer_.emplace(
-        Trainer::Parts{setup.job(), rank, problem_, layout_, *device_, *client_, control_, meter_});
+        Trainer::Parts{setup.job(), rank, problem_, layout_, devices_, *client_, control_, meter_});
     Control message;
     *message.mutable_set_up() = client_->report();
     control_.Send(std::move(message));
@@ -106,8 +109,9 @@ class Worker {
   Problem problem_;
   Control setup_;
   Layout layout_;
-  std::unique_ptr<Device> device_;
+  Hardware hardware_;
   std::unique_ptr<Client> client_;
+  std::vector<std::unique_ptr<Device>> devices_;  // After the client, whose memory they pin.
   std::optional<Trainer> trainer_;
 };
 

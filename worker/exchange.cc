@@ -7,11 +7,17 @@ absl::Status TensorExchange::UseVersion(int64_t version) {
   if (version < client_.state().version()) return Failure("the plan goes back to step ", version);
   if (version > client_.state().version()) {  // This worker had no part in the step before.
     RETURN_IF_ERROR(AwaitPull());
-    RETURN_IF_ERROR(device_.Synchronize(uploaded_));
-    client_.StartPull(version);
+    RETURN_IF_ERROR(StartPull(version));
   }
   version_ = version;
   chunks_uploaded_ = 0;
+  return absl::OkStatus();
+}
+
+// A pull lets go of the last one's chunks, which uploads may still be reading.
+absl::Status TensorExchange::StartPull(int64_t version) {
+  for (Lane& lane : lanes_) RETURN_IF_ERROR(lane.device->Synchronize(lane.uploaded));
+  client_.StartPull(version);
   return absl::OkStatus();
 }
 
@@ -34,62 +40,65 @@ absl::Status TensorExchange::AwaitPull() {
   return absl::OkStatus();
 }
 
-// No kernel still reads the old weights: the downloads of their gradients, or of the metrics, are
-// ahead of these uploads on the copy stream, and waited for those kernels.
+// No kernel still reads the old weights, since the host has waited for the results of them all.
 absl::Status TensorExchange::NeedTensors(int64_t end) {
-  const int first = chunks_uploaded_;
   for (;
        chunks_uploaded_ < layout_.num_chunks() && layout_.ChunkRange(chunks_uploaded_).begin < end;
        ++chunks_uploaded_) {
     RETURN_IF_ERROR(AwaitChunk(chunks_uploaded_));
-    device_.Upload(client_.state().weights(chunks_uploaded_).floats(),
-                   tensors_ + layout_.ChunkRange(chunks_uploaded_).begin);
-  }
-  if (chunks_uploaded_ > first) {
-    uploaded_ = device_.Record(Stream::kCopy);
-    device_.Await(Stream::kCompute, uploaded_);
+    for (Lane& lane : lanes_) {
+      lane.device->Upload(client_.state().weights(chunks_uploaded_).floats(),
+                          lane.engine.tensors.ptr + layout_.ChunkRange(chunks_uploaded_).begin);
+      lane.uploaded = lane.device->Record(Stream::kCopy);
+      lane.device->Await(Stream::kCompute, lane.uploaded);
+    }
   }
   return control_.Check();
 }
 
 void TensorExchange::StartLeaf(Leaf leaf) {
-  // An earlier node may still be leaving from the bottom of the stack.
-  if (!downloads_.empty()) device_.Await(Stream::kCompute, downloads_.back().done);
+  // An earlier node may still be leaving from the buffer that this pass writes.
+  leaf.sums.lane->device->Await(Stream::kCompute, leaf.sums.lane->downloaded);
   leaf_ = std::move(leaf);
   chunks_unsummed_ = layout_.num_chunks();
-}
-
-// The next pull lets go of this version's chunks, and is what frees the gradient buffers.
-absl::Status TensorExchange::OpenStepForPushes() {
-  if (client_.state().version() > version_) return absl::OkStatus();
-  RETURN_IF_ERROR(NeedTensors(layout_.total_values()));
-  RETURN_IF_ERROR(device_.Synchronize(uploaded_));
-  client_.StartPull(version_ + 1);
-  return absl::OkStatus();
 }
 
 absl::Status TensorExchange::SumsComplete(int64_t begin) {
   for (; chunks_unsummed_ > 0 && layout_.ChunkRange(chunks_unsummed_ - 1).begin >= begin;
        --chunks_unsummed_) {
-    const int chunk = chunks_unsummed_ - 1;
-    const Range range = layout_.ChunkRange(chunk);
-    for (size_t top = leaf_.stack.size() - 1; top + leaf_.adds >= leaf_.stack.size(); --top) {
-      const DevicePtr left = leaf_.stack[top - 1] + range.begin;
-      device_.kernels().Add(range.size(), left, leaf_.stack[top] + range.begin, left);
+    const Range range = layout_.ChunkRange(chunks_unsummed_ - 1);
+    for (const auto& [left, right, landing] : leaf_.adds) {
+      if (landing)
+        right.lane->device->SendTo(*left.lane->device, range.size(), right.values + range.begin,
+                                   landing + range.begin);
+      const DevicePtr sum = left.values + range.begin;
+      left.lane->device->kernels().Add(range.size(), sum,
+                                       (landing ? landing : right.values) + range.begin, sum);
     }
-    if (!leaf_.completes_node) continue;
-    RETURN_IF_ERROR(OpenStepForPushes());
-    device_.Await(Stream::kCopy, device_.Record(Stream::kCompute));
-    device_.Download(leaf_.stack[0] + range.begin,
-                     client_.GradientOf(leaf_.node).subspan(range.begin, range.size()));
-    downloads_.push_back({chunk, leaf_.node, device_.Record(Stream::kCopy)});
+    if (leaf_.pushes) RETURN_IF_ERROR(SendOff(chunks_unsummed_ - 1));
   }
   OfferDownloaded();
   return control_.Check();
 }
 
+absl::Status TensorExchange::SendOff(int chunk) {
+  // The step's first push. Only a complete pull frees the client's gradient buffers.
+  if (client_.state().version() == version_) {
+    RETURN_IF_ERROR(NeedTensors(layout_.total_values()));
+    RETURN_IF_ERROR(StartPull(version_ + 1));
+  }
+  const Range range = layout_.ChunkRange(chunk);
+  Lane& lane = *leaf_.result.lane;
+  lane.device->Await(Stream::kCopy, lane.device->Record(Stream::kCompute));
+  lane.device->Download(leaf_.result.values + range.begin,
+                        client_.GradientOf(*leaf_.pushes).subspan(range.begin, range.size()));
+  lane.downloaded = lane.device->Record(Stream::kCopy);
+  downloads_.push_back({chunk, *leaf_.pushes, lane.device, lane.downloaded});
+  return absl::OkStatus();
+}
+
 void TensorExchange::OfferDownloaded() {
-  for (; !downloads_.empty() && device_.HasPassed(downloads_.front().done);
+  for (; !downloads_.empty() && downloads_.front().device->HasPassed(downloads_.front().done);
        downloads_.pop_front()) {
     client_.Offer(downloads_.front().chunk, downloads_.front().node);
   }
@@ -98,11 +107,12 @@ void TensorExchange::OfferDownloaded() {
 
 absl::Status TensorExchange::FinishStep() {
   while (!downloads_.empty()) {
-    RETURN_IF_ERROR(device_.Synchronize(downloads_.front().done));
+    RETURN_IF_ERROR(downloads_.front().device->Synchronize(downloads_.front().done));
     OfferDownloaded();
   }
   meter_.SetTraffic(client_.tcp_bytes(), client_.dropped_messages());
-  return device_.Synchronize({});
+  for (Lane& lane : lanes_) RETURN_IF_ERROR(lane.device->Synchronize({}));
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

@@ -1,36 +1,23 @@
 #pragma once
 
 #include <deque>
-#include <vector>
+#include <span>
 
-#include "feed/engine.h"
 #include "kvstore/client.h"
 #include "worker/control_thread.h"
+#include "worker/lanes.h"
 
 namespace lockstep {
 
-// Moves tensors between the servers and the device while a pass runs. The forward pass waits only
+// Moves tensors between the servers and the devices while a pass runs. The forward pass waits only
 // for the chunks that its next layer reads, and a chunk leaves as soon as the backward pass has
 // produced it.
 class TensorExchange : public Executor::Listener {
  public:
-  // One slice's place in the sum of a tree node. Its sums go on top of a stack of partial sums.
-  struct Leaf {
-    TreeNode node;
-    std::vector<DevicePtr> stack;  // Bottom first.
-    int adds = 0;                  // See AddsAfterEach.
-    bool completes_node = false;
-  };
-
-  // All references must outlive it.
-  TensorExchange(const Layout& layout, Client& client, Device& device, DevicePtr tensors,
+  // All of these must outlive it.
+  TensorExchange(const Layout& layout, Client& client, std::span<Lane> lanes,
                  ControlThread& control, Meter& meter)
-      : layout_(layout),
-        client_(client),
-        device_(device),
-        tensors_(tensors),
-        control_(control),
-        meter_(meter) {}
+      : layout_(layout), client_(client), lanes_(lanes), control_(control), meter_(meter) {}
 
   // The passes from now on use this version of the weights.
   absl::Status UseVersion(int64_t version);
@@ -39,7 +26,7 @@ class TensorExchange : public Executor::Listener {
   // pushes nothing.
   void StartLeaf(Leaf leaf);
 
-  // Hands the step's last chunks to the client.
+  // Hands the step's last chunks to the client. The devices have then done all of the step.
   absl::Status FinishStep();
 
   // Waits until the servers have taken everything that was pushed.
@@ -52,23 +39,23 @@ class TensorExchange : public Executor::Listener {
   struct Download {
     int chunk = 0;
     TreeNode node;
+    Device* device = nullptr;
     Event done;
   };
 
   absl::Status AwaitChunk(int chunk);
-  absl::Status OpenStepForPushes();
+  absl::Status StartPull(int64_t version);
+  absl::Status SendOff(int chunk);
   void OfferDownloaded();
 
   const Layout& layout_;
   Client& client_;
-  Device& device_;
-  const DevicePtr tensors_;
+  const std::span<Lane> lanes_;
   ControlThread& control_;
   Meter& meter_;
 
   int64_t version_ = -1;
   int chunks_uploaded_ = 0;  // Of that version, from the first.
-  Event uploaded_;
   Leaf leaf_;
   int chunks_unsummed_ = 0;  // Of the leaf, from the first.
   std::deque<Download> downloads_;

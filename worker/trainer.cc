@@ -7,21 +7,26 @@
 namespace lockstep {
 namespace {
 
-// This worker's slices that have samples, step by step.
+// One lane's slices that have samples, step by step.
 class SliceRequests {
  public:
-  SliceRequests(const proto::Plan& plan, const Source& source, uint64_t seed, int rank)
-      : plan_(plan), source_(source), seed_(seed), rank_(rank) {}
+  SliceRequests(const proto::Plan& plan, const Source& source, uint64_t seed,
+                std::vector<int> slices)
+      : plan_(plan),
+        source_(source),
+        seed_(seed),
+        own_(std::move(slices)),
+        next_own_(own_.size()) {}
 
   std::optional<Loader::Request> operator()() {
     while (true) {
-      for (; next_slice_ < std::ssize(slices_); ++next_slice_) {
-        if (plan_.slice_workers(next_slice_) == rank_ && !slices_[next_slice_].positions.empty())
-          return RequestFor(slices_[next_slice_++]);
+      while (next_own_ < own_.size()) {
+        if (const Slice& slice = step_[own_[next_own_++]]; !slice.positions.empty())
+          return RequestFor(slice);
       }
       if (next_step_ == plan_.budget()) return std::nullopt;
-      slices_ = SlicesOfStep(plan_, next_step_++);
-      next_slice_ = 0;
+      step_ = SlicesOfStep(plan_, next_step_++);
+      next_own_ = 0;
     }
   }
 
@@ -36,48 +41,59 @@ class SliceRequests {
   const proto::Plan plan_;
   const Source& source_;
   const uint64_t seed_;
-  const int rank_;
+  const std::vector<int> own_;
+  size_t next_own_;
   int64_t next_step_ = 0;
-  std::vector<Slice> slices_;
-  int next_slice_ = 0;
+  std::vector<Slice> step_;
 };
 
 }  // namespace
 
 absl::Status Trainer::Run(const proto::Plan& plan) {
-  if (std::ranges::count(plan.slice_workers(), parts_.rank) == 0) return absl::OkStatus();
-  RETURN_IF_ERROR(Prepare(plan));
-  if (plan.validation()) return Validate(plan);
-  for (int64_t index = 0; index < plan.budget(); ++index) RETURN_IF_ERROR(TrainStep(plan, index));
-  return exchange_->AwaitPull();
-}
-
-// The first plan sizes the engine. Only validation shards can need a larger one later.
-absl::Status Trainer::Prepare(const proto::Plan& plan) {
+  std::vector<int> mine;
+  for (int slice = 0; slice < plan.slice_workers_size(); ++slice) {
+    if (plan.slice_workers(slice) == parts_.rank) mine.push_back(slice);
+  }
+  if (mine.empty()) return absl::OkStatus();
   const Source& source = plan.validation() ? parts_.problem.val : parts_.problem.train;
   const int shard = plan.shard_samples_size() == 1 ? 0 : parts_.rank;
   if (shard >= plan.shard_samples_size() || plan.shard_samples(shard) != source.size() ||
       plan.slice_workers_size() != parts_.job.slices()) {
     return Failure("the plan does not fit this worker's data");
   }
-  if (LargestSlice(plan) > max_batch_) {
-    max_batch_ = LargestSlice(plan);
-    if (exchange_) RETURN_IF_ERROR(parts_.device.Synchronize(parts_.device.Record(Stream::kCopy)));
-    exchange_.reset();
-    engine_.reset();
-    ASSIGN_OR_RETURN(engine_,
-                     Engine::Make(*parts_.problem.graph, parts_.layout, parts_.device, max_batch_,
-                                  /*training=*/true, parts_.job.data_nthreads()));
-    exchange_.emplace(parts_.layout, parts_.client, parts_.device, engine_->tensors.ptr,
-                      parts_.control, parts_.meter);
+  // The first plan sizes the lanes. Only validation shards can need larger ones later.
+  if (LargestSlice(plan) > max_batch_) RETURN_IF_ERROR(MakeLanes(plan));
+  slice_lanes_.assign(plan.slice_workers_size(), nullptr);
+  for (int64_t i = 0; i < std::ssize(lanes_); ++i) {
+    const Range part = EvenPart(std::ssize(mine), std::ssize(lanes_), i);
+    const std::vector<int> slices(mine.begin() + part.begin, mine.begin() + part.end);
+    for (const int slice : slices) slice_lanes_[slice] = &lanes_[i];
+    lanes_[i].engine.feeder->Start(SliceRequests(plan, source, parts_.job.seed(), slices));
   }
-  engine_->feeder->Start(SliceRequests(plan, source, parts_.job.seed(), parts_.rank));
+  return plan.validation() ? Validate(plan) : Train(plan);
+}
+
+absl::Status Trainer::MakeLanes(const proto::Plan& plan) {
+  for (Lane& lane : lanes_)
+    RETURN_IF_ERROR(lane.device->Synchronize(lane.device->Record(Stream::kCopy)));
+  exchange_.reset();
+  lanes_.clear();
+  max_batch_ = LargestSlice(plan);
+  const int64_t count =
+      std::min(std::ssize(parts_.devices), std::ranges::count(plan.slice_workers(), parts_.rank));
+  for (const std::unique_ptr<Device>& device : std::span(parts_.devices).first(count)) {
+    ASSIGN_OR_RETURN(Engine engine,
+                     Engine::Make(*parts_.problem.graph, parts_.layout, *device, max_batch_,
+                                  /*training=*/true, parts_.job.data_nthreads()));
+    lanes_.push_back({device.get(), std::move(engine)});
+  }
+  exchange_.emplace(parts_.layout, parts_.client, lanes_, parts_.control, parts_.meter);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Executor::Batch> Trainer::NextBatch() {
+absl::StatusOr<Executor::Batch> Trainer::NextBatch(Lane& lane) {
   parts_.meter.SetActivity(proto::Heartbeat::DATA);
-  ASSIGN_OR_RETURN(Executor::Batch batch, engine_->feeder->Next([&] {
+  ASSIGN_OR_RETURN(Executor::Batch batch, lane.engine.feeder->Next([&] {
     parts_.client.Pump();  // The last step's pushes may still be waiting for credit.
     return parts_.control.Check();
   }));
@@ -86,36 +102,37 @@ absl::StatusOr<Executor::Batch> Trainer::NextBatch() {
   return batch;
 }
 
-absl::Status Trainer::TrainStep(const proto::Plan& plan, int64_t index) {
-  const std::vector<SliceOwner> owners = SliceOwners(plan, index, parts_.rank);
-  const std::vector<TreeNode> nodes = NodesToPush(owners);
-  if (nodes.empty()) return absl::OkStatus();
-  parts_.meter.SetStep(plan.first_step() + index);
-  RETURN_IF_ERROR(exchange_->UseVersion(plan.first_step() + index));
-  for (const TreeNode node : nodes) RETURN_IF_ERROR(TrainNode(node, owners));
-  return exchange_->FinishStep();
+absl::StatusOr<std::vector<Leaf>> Trainer::LeavesOf(const proto::Plan& plan, int64_t index) {
+  ASSIGN_OR_RETURN(std::vector<Leaf> leaves,
+                   PlanLeaves(SliceOwners(plan, index, parts_.rank), slice_lanes_,
+                              parts_.layout.total_values()));
+  for (const Leaf& leaf : leaves) {
+    if (leaf.pushes && pinned_.insert(leaf.pushes->first).second)
+      leaf.result.lane->device->Pin(parts_.client.GradientOf(*leaf.pushes));
+  }
+  return leaves;
 }
 
-absl::Status Trainer::TrainNode(TreeNode node, const std::vector<SliceOwner>& owners) {
-  std::vector<int> slices;
-  for (int slice = node.first; slice < std::min<int64_t>(node.end(), std::ssize(owners)); ++slice) {
-    if (owners[slice] == SliceOwner::kMine) slices.push_back(slice);
-  }
-  const std::vector<int> adds = AddsAfterEach(slices);
-  std::vector<DevicePtr> stack;
-  for (size_t i = 0; i < slices.size(); ++i) {
-    if (stack.size() > partial_sums_.size()) {  // At most once for each level of the tree.
-      ASSIGN_OR_RETURN(partial_sums_.emplace_back(),
-                       parts_.device.Allocate(parts_.layout.total_values()));
+absl::Status Trainer::Train(const proto::Plan& plan) {
+  // A full step and the short last one need all the buffers there are, unless a shard is so small
+  // that some of its slices come and go.
+  for (const int64_t index : {int64_t{0}, plan.budget() - 1})
+    RETURN_IF_ERROR(LeavesOf(plan, index).status());
+  for (int64_t index = 0; index < plan.budget(); ++index) {
+    ASSIGN_OR_RETURN(const std::vector<Leaf> leaves, LeavesOf(plan, index));
+    if (leaves.empty()) continue;
+    parts_.meter.SetStep(plan.first_step() + index);
+    RETURN_IF_ERROR(exchange_->UseVersion(plan.first_step() + index));
+    for (const Leaf& leaf : leaves) {
+      Engine& engine = leaf.sums.lane->engine;
+      ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch(*leaf.sums.lane));
+      exchange_->StartLeaf(leaf);
+      RETURN_IF_ERROR(
+          engine.executor->Train(batch, engine.tensors.ptr, leaf.sums.values, *exchange_));
     }
-    stack.push_back(stack.empty() ? engine_->sums.ptr : partial_sums_[stack.size() - 1].ptr);
-    ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch());
-    exchange_->StartLeaf({node, stack, adds[i], /*completes_node=*/i + 1 == slices.size()});
-    RETURN_IF_ERROR(
-        engine_->executor->Train(batch, engine_->tensors.ptr, stack.back(), *exchange_));
-    stack.resize(stack.size() - adds[i]);
+    RETURN_IF_ERROR(exchange_->FinishStep());
   }
-  return absl::OkStatus();
+  return exchange_->AwaitPull();
 }
 
 absl::Status Trainer::Validate(const proto::Plan& plan) {
@@ -127,8 +144,8 @@ absl::Status Trainer::Validate(const proto::Plan& plan) {
     for (size_t slice = 0; slice < owners.size(); ++slice) {
       if (owners[slice] != SliceOwner::kMine) continue;
       RETURN_IF_ERROR(exchange_->UseVersion(plan.first_step()));
-      ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch());
-      RETURN_IF_ERROR(engine_->AddMetrics(batch, *exchange_, totals[slice]));
+      ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch(*slice_lanes_[slice]));
+      RETURN_IF_ERROR(slice_lanes_[slice]->engine.AddMetrics(batch, *exchange_, totals[slice]));
       samples[slice] += batch.size;
     }
   }

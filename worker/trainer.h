@@ -1,14 +1,15 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <vector>
 
-#include "feed/engine.h"
 #include "worker/exchange.h"
 
 namespace lockstep {
 
-// Carries out this worker's part of the scheduler's plans.
+// Carries out this worker's part of the scheduler's plans. One thread drives all of its devices,
+// each with a run of its slices; they work at the same time because kernels are only queued.
 class Trainer {
  public:
   // All of these must outlive the trainer.
@@ -17,7 +18,7 @@ class Trainer {
     int rank;
     const Problem& problem;
     const Layout& layout;
-    Device& device;
+    const std::vector<std::unique_ptr<Device>>& devices;
     Client& client;
     ControlThread& control;
     Meter& meter;
@@ -28,17 +29,18 @@ class Trainer {
   absl::Status Run(const proto::Plan& plan);
 
  private:
-  absl::Status Prepare(const proto::Plan& plan);
-  absl::Status TrainStep(const proto::Plan& plan, int64_t index);
-  absl::Status TrainNode(TreeNode node, const std::vector<SliceOwner>& owners);
+  absl::Status MakeLanes(const proto::Plan& plan);
+  absl::StatusOr<std::vector<Leaf>> LeavesOf(const proto::Plan& plan, int64_t index);
+  absl::Status Train(const proto::Plan& plan);
   absl::Status Validate(const proto::Plan& plan);
-  absl::StatusOr<Executor::Batch> NextBatch();
+  absl::StatusOr<Executor::Batch> NextBatch(Lane& lane);
 
   const Parts parts_;
   int64_t max_batch_ = 0;
-  std::optional<Engine> engine_;
+  std::vector<Lane> lanes_;
+  std::vector<Lane*> slice_lanes_;  // Null for another worker's slice.
   std::optional<TensorExchange> exchange_;
-  std::vector<DeviceBuffer> partial_sums_;  // Above the engine's own, which is the stack's bottom.
+  std::set<int> pinned_;  // The first slices of the nodes whose gradient buffers are.
 };
 
 }  // namespace lockstep

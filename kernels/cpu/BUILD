@@ -8,9 +8,8 @@ cc_library(
     hdrs = ["cpu.h"],
     copts = ["-fopenmp"],
     visibility = [
+        "//feed:__pkg__",
         "//tests:__subpackages__",
-        "//tools:__subpackages__",
-        "//worker:__pkg__",
     ],
     deps = [
         "//base:host",

@@ -10,7 +10,6 @@ namespace {
 
 class CpuDevice : public HostDevice {
  public:
-  std::string Description() const override { return CpuDescription(); }
   Kernels& kernels() override { return kernels_; }
   absl::Status Synchronize(Event /*event*/) override { return kernels_.status(); }
 

@@ -17,8 +17,9 @@ class CpuKernels : public ReferenceKernels {
                         DevicePtr dx) override;
   void ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy, DevicePtr dweights,
                            DevicePtr dbias) override;
-  void Pool(const PoolSpec& spec, DevicePtr x, DevicePtr y, DevicePtr choices) override;
-  void PoolBackward(const PoolSpec& spec, DevicePtr dy, DevicePtr choices, DevicePtr dx) override;
+  void Pool(const PoolSpec& spec, const PoolArrays& arrays) override;
+  void PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
+                    DevicePtr dx) override;
   void Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) override;
   void ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
                         DevicePtr dx) override;

@@ -91,8 +91,7 @@ void OneDnn::Multiply(char a_form, char b_form, int64_t m, int64_t n, int64_t k,
 }
 
 DnnlWindow::DnnlWindow(const Window& window) {
-  const bool flat = window.input[0] == 1 && window.kernel[0] == 1 && window.padding[0] == 0;
-  for (int i = flat ? 1 : 0; i < 3; ++i) {
+  for (int i = window.is_flat() ? 1 : 0; i < 3; ++i) {
     input.push_back(window.input[i]);
     output.push_back(window.output()[i]);
     kernel.push_back(window.kernel[i]);

@@ -20,21 +20,24 @@ dnnl::pooling_forward::primitive_desc Forward(const OneDnn& onednn, const PoolSp
 
 }  // namespace
 
-void CpuKernels::Pool(const PoolSpec& spec, DevicePtr x, DevicePtr y, DevicePtr choices) {
+void CpuKernels::Pool(const PoolSpec& spec, const PoolArrays& arrays) {
+  const auto [x, y, choices] = arrays;
   onednn_.Run(KeyOf("pool", spec), [&]() -> OneDnn::Recipe { return {Forward(onednn_, spec)}; },
               {{DNNL_ARG_SRC, x},
                {DNNL_ARG_DST, y},
                {DNNL_ARG_WORKSPACE, spec.kind == PoolSpec::kMax ? choices : DevicePtr()}});
 }
 
-void CpuKernels::PoolBackward(const PoolSpec& spec, DevicePtr dy, DevicePtr choices, DevicePtr dx) {
+void CpuKernels::PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
+                              DevicePtr dx) {
+  const DevicePtr choices = forward.choices;
   const auto make = [&]() -> OneDnn::Recipe {
     const DnnlWindow window(spec.window);
-    const auto forward = Forward(onednn_, spec);
-    return {dnnl::pooling_backward::primitive_desc(
-        onednn_.engine(), forward.get_algorithm(), forward.src_desc(), forward.dst_desc(),
-        window.stride, window.kernel, window.dilation, window.padding, window.padding, forward,
-        onednn_.attributes())};
+    const auto hint = Forward(onednn_, spec);
+    return {dnnl::pooling_backward::primitive_desc(onednn_.engine(), hint.get_algorithm(),
+                                                   hint.src_desc(), hint.dst_desc(), window.stride,
+                                                   window.kernel, window.dilation, window.padding,
+                                                   window.padding, hint, onednn_.attributes())};
   };
   onednn_.Run(KeyOf("pool backward", spec), make,
               {{DNNL_ARG_DIFF_DST, dy},

@@ -5,6 +5,9 @@ cc_library(
         "window.h",
     ],
     hdrs = ["reference.h"],
+    copts = [
+        "-O3",
+    ],
     visibility = [
         "//kernels:__subpackages__",
         "//tests:__subpackages__",

@@ -41,6 +41,12 @@ void ReferenceKernels::Scale(int64_t count, float factor, DevicePtr from, Device
   for (int64_t i = 0; i < count; ++i) to.as()[i] = factor * from.as()[i];
 }
 
+void ReferenceKernels::NormalizeBytes(int64_t count, DevicePtr bytes, DevicePtr to) {
+  const uint8_t* __restrict pixels = bytes.as<uint8_t>();
+  float* __restrict values = to.as();
+  for (int64_t i = 0; i < count; ++i) values[i] = static_cast<float>(pixels[i]) / 255;
+}
+
 void ReferenceKernels::SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) {
   std::vector<double> totals(width);
   for (int64_t i = 0; i < rows * width; ++i) totals[i % width] += from.as()[i];

@@ -8,7 +8,8 @@
 namespace lockstep {
 
 // A choice is the number of the tap that held the maximum.
-void ReferenceKernels::Pool(const PoolSpec& spec, DevicePtr x, DevicePtr y, DevicePtr choices) {
+void ReferenceKernels::Pool(const PoolSpec& spec, const PoolArrays& arrays) {
+  const auto [x, y, choices] = arrays;
   const bool is_max = spec.kind == PoolSpec::kMax;
   std::vector<double> results(spec.output_values());
   if (is_max) std::fill_n(choices.as<int32_t>(), results.size(), -1);
@@ -27,8 +28,9 @@ void ReferenceKernels::Pool(const PoolSpec& spec, DevicePtr x, DevicePtr y, Devi
   std::ranges::copy(results, y.as());
 }
 
-void ReferenceKernels::PoolBackward(const PoolSpec& spec, DevicePtr dy, DevicePtr choices,
+void ReferenceKernels::PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                                     DevicePtr dx) {
+  const DevicePtr choices = forward.choices;
   std::vector<double> sums(spec.input_values());
   ForEachTap(spec.batch, spec.window, [&](int64_t output, int64_t tap, int64_t input) {
     for (int64_t channel = 0; channel < spec.channels; ++channel) {

@@ -15,6 +15,7 @@ class ReferenceKernels : public Kernels {
                  DevicePtr to) override;
   void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) override;
   void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) override;
+  void NormalizeBytes(int64_t count, DevicePtr bytes, DevicePtr to) override;
   void SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) override;
   void Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
             DevicePtr y) override;
@@ -22,8 +23,9 @@ class ReferenceKernels : public Kernels {
                         DevicePtr dx) override;
   void ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy, DevicePtr dweights,
                            DevicePtr dbias) override;
-  void Pool(const PoolSpec& spec, DevicePtr x, DevicePtr y, DevicePtr choices) override;
-  void PoolBackward(const PoolSpec& spec, DevicePtr dy, DevicePtr choices, DevicePtr dx) override;
+  void Pool(const PoolSpec& spec, const PoolArrays& arrays) override;
+  void PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
+                    DevicePtr dx) override;
   void Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) override;
   void ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
                         DevicePtr dx) override;
@@ -44,7 +46,6 @@ class ReferenceKernels : public Kernels {
 
 class ReferenceDevice : public HostDevice {
  public:
-  std::string Description() const override { return "reference"; }
   Kernels& kernels() override { return kernels_; }
   absl::Status Synchronize(Event /*event*/) override { return absl::OkStatus(); }
 

@@ -9,16 +9,17 @@ class PoolLayer : public Layer {
   explicit PoolLayer(const PoolSpec& one_sample) : spec_(one_sample) {}
 
   Traits traits() const override {
-    return {.state_values_per_sample = spec_.kind == PoolSpec::kMax ? spec_.output_values() : 0};
+    return {.state_values_per_sample = spec_.kind == PoolSpec::kMax ? spec_.output_values() : 0,
+            .backward_reads_output = true};
   }
 
   void Forward(const Pass& pass) const override {
-    pass.kernels->Pool(SpecFor(pass), pass.inputs[0], pass.outputs[0], pass.state);
+    pass.kernels->Pool(SpecFor(pass), {pass.inputs[0], pass.outputs[0], pass.state});
   }
 
   void Backward(const Pass& pass) const override {
-    pass.kernels->PoolBackward(SpecFor(pass), pass.output_gradients[0], pass.state,
-                               pass.input_gradients[0]);
+    pass.kernels->PoolBackward(SpecFor(pass), {pass.inputs[0], pass.outputs[0], pass.state},
+                               pass.output_gradients[0], pass.input_gradients[0]);
   }
 
  private:

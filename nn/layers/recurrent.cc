@@ -15,18 +15,19 @@ using States = std::array<std::optional<int>, 2>;  // h0 and c0.
 constexpr std::array kStateEndings = {".h", ".c"};
 
 // Returns the sequence, the last h and, for an LSTM, the last c. `state` is like one of those two.
-absl::StatusOr<std::vector<int>> AddCell(CellLayer::Sizes sizes, int input, const States& initial,
-                                         const std::vector<int>& tensors, const Value& sequence,
-                                         const Value& state, GraphBuilder& builder) {
-  sizes.has_h0 = initial[0].has_value();
-  sizes.has_c0 = initial[1].has_value();
+absl::StatusOr<std::vector<int>> AddCell(const SequenceSpec& sizes, int input,
+                                         const States& initial, const std::vector<int>& tensors,
+                                         const Value& sequence, const Value& state,
+                                         GraphBuilder& builder) {
   std::vector<int> inputs = {input};
   for (const std::optional<int>& value : initial) {
     if (value) inputs.push_back(*value);
   }
   std::vector<Value> outputs(sizes.kind == CellStep::kLstm ? 3 : 2, state);
   outputs[0] = sequence;
-  return builder.AddNode(std::make_shared<CellLayer>(sizes), inputs, tensors, outputs);
+  return builder.AddNode(
+      std::make_shared<CellLayer>(sizes, initial[0].has_value(), initial[1].has_value()), inputs,
+      tensors, outputs);
 }
 
 template <typename Options>
@@ -38,7 +39,7 @@ absl::StatusOr<States> AddInitialStates(const Options& options, const Value& sta
   return states;
 }
 
-absl::StatusOr<std::vector<int>> AddDenseTensors(const CellLayer::Sizes& sizes,
+absl::StatusOr<std::vector<int>> AddDenseTensors(const SequenceSpec& sizes,
                                                  const std::string& ending, GraphBuilder& builder) {
   const int64_t hidden = sizes.from_state.in_channels;
   const int64_t gates = sizes.from_state.out_channels;
@@ -87,7 +88,7 @@ absl::StatusOr<int> AddRecurrent(CellStep::Kind kind, const proto::Layer::Recurr
   for (int64_t layer = 0; layer < options.layers(); ++layer) {
     std::vector<int> sequences;
     for (int64_t direction = 0; direction < directions; ++direction) {
-      const CellLayer::Sizes sizes = {
+      const SequenceSpec sizes = {
           .kind = kind,
           .steps = steps,
           .reverse = direction == 1,
@@ -151,7 +152,7 @@ absl::StatusOr<int> AddConvLstm(const proto::Layer::ConvLstm& options, int input
   ASSIGN_OR_RETURN(const Window state_window,
                    MakeWindow({.kernel = state_kernel, .padding = state_padding}, state.shape, x));
   constexpr std::array kActivations = {Activation::kTanh, Activation::kRelu, Activation::kSigmoid};
-  const CellLayer::Sizes sizes = {
+  const SequenceSpec sizes = {
       .activation = kActivations[options.activation()],
       .steps = channel_axis == 1 ? x.shape[0] : 1,
       .from_input = {.in_channels = frame[0], .out_channels = 4 * hidden, .window = input_window},

@@ -44,6 +44,7 @@ TEST(Csv, AFileAsSpreadsheetsSaveItGivesTheSameNumbers) {
            "A title; with, marks\n\na;b;y;;\n1,5;-2000;0;;\n0,25;3;1;;\n"s,
            "# exported\n,a,b,y\n0,1.5,-2000,0\n1,0.25,3,1\n"s,
            "day,a,b,y\n2024-01-02,1.5,-2000,0\n2024-01-03,0.25,3,1\n"s,
+           "day,a,b,y\nMon,1.5,-2000,0\nTue,0.25,3,1\nTotal,1.75,-1997,1\n"s,
            "label,1,2\n0,1.5,-2000\n1,0.25,3\n"s,
            "a,b,kind\n1.5,-2000,cat\n0.25,3,dog\n"s,
        }) {

@@ -74,6 +74,15 @@ def test_a_csv_of_pixels_takes_its_shape_from_the_flag(launch, tmp_path):
     assert launch("--data_train=a.csv", "--image_shape=1,28,28").bits == launch("--data_train=a.npz").bits
 
 
+def test_a_csvs_columns_go_by_their_names(launch, tmp_path):
+    (tmp_path / "0.csv").write_text("a,b,y\n1.5,2,3\n4,5,60\n")
+    (tmp_path / "1.csv").write_text("y,b,a\n3,2,1.5\n60,5,4\n")
+    flags = [*mirror_flags(tmp_path, 2), "--num_epochs=1", "--lr=0.1"]
+    losses = {launch(*flags, "--data_train=0.csv", f"--data_val={i}.csv").metrics[0]["val_loss"] for i in (0, 1)}
+    assert len(losses) == 1
+    assert "named y/b/a" in launch.refused(*flags, "--data_train={rank}.csv")
+
+
 def test_damaged_files(launch, tmp_path):
     def refusal(name, content=None):
         if content is not None:

@@ -56,7 +56,9 @@ def test_ipv6(start, small_job):
         start(role, *flags, "--transport=tcp", DMLC_PS_ROOT_URI="::1")
         for role in ("scheduler", "server", "worker", "worker")
     ]
-    assert [node.finish() for node in nodes][0].bits == alone.bits
+    for node in nodes:
+        node.finish()
+    assert nodes[0].bits == alone.bits
     assert "listens at [::1]:" in nodes[1].log
 
 

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -75,9 +76,8 @@ def test_a_local_job_is_plain_processes_on_loopback_with_no_files(launch):
     shared = launch.start(*ENDLESS).training()
     assert "over shared memory" in shared.log
     assert shared.process_of("worker 0").environ()["LOCKSTEP_SECRET"] != secret
-    mappings = [
-        line.split() for line in open(f"/proc/{shared.node('worker 0')['pid']}/maps") if "memfd:lockstep" in line
-    ]  # noqa: SIM115
+    maps = Path(f"/proc/{shared.node('worker 0')['pid']}/maps").read_text()
+    mappings = [line.split() for line in maps.splitlines() if "memfd:lockstep" in line]
     assert sorted(mapping[1] for mapping in mappings) == ["r--s", "rw-s"]  # The weights, and its own gradients.
     family = shared.descendants()
     for process in family:
@@ -121,7 +121,8 @@ def test_cores_are_shared_out(launch):
 
 
 def test_a_users_program_gets_its_arguments_and_environment_and_is_heard(launch):
-    script = "import os, sys; e = os.environ; print(sys.argv[1:], e['DMLC_ROLE'], e['A'], e['B']); print('oh', file=sys.stderr, end='')"
+    script = "import os, sys; e = os.environ; print(sys.argv[1:], e['DMLC_ROLE'], e['A'], e['B']);"
+    script += "print('oh', file=sys.stderr, end='')"
     arguments = ["a b", "it's", '"$HOME"', "--lr=1", ""]
     job = launch(
         "-n", 2, "--env", "A", "--env-worker", "B:x y", sys.executable, "-c", script, *arguments, env={"A": "1"}

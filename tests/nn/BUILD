@@ -4,6 +4,7 @@ unit_test(
     name = "nn",
     deps = [
         "//kernels/cpu",
+        "//kernels/cuda:own_kernels",
         "//tools/selftest",
     ],
 )

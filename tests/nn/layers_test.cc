@@ -10,18 +10,19 @@
 namespace lockstep {
 namespace {
 
-// The loss's slope along one value, by central differences.
-double MeasuredSlope(Trial& trial, Device& device, int64_t at, float step) {
+// The loss's slope along one value, between two offsets from it.
+double MeasuredSlope(Trial& trial, Device& device, int64_t at, float below, float above) {
   const float saved = trial.tensors[at];
-  trial.tensors[at] = saved + step;
-  const double above = Must(trial.Run(device, true))[0];
-  trial.tensors[at] = saved - step;
-  const double below = Must(trial.Run(device, true))[0];
+  trial.tensors[at] = saved + above;
+  const double high = Must(trial.Run(device, true))[0];
+  trial.tensors[at] = saved + below;
+  const double low = Must(trial.Run(device, true))[0];
   trial.tensors[at] = saved;
-  return (above - below) / (2 * step);
+  return (high - low) / (above - below);
 }
 
-// A large step may cross a kink and a small one drowns in rounding, so one of the two must agree.
+// A large step may cross a kink and a small one suffers from rounding. If even the small one
+// crosses a kink, it does so on one side only.
 void CheckGradients(Trial trial, Device& device) {
   const std::vector<float> sums = Must(trial.Run(device, true));
   double largest = 0;
@@ -31,12 +32,15 @@ void CheckGradients(Trial trial, Device& device) {
     for (int64_t n = 0; n < std::min<int64_t>(4, range.size()); ++n) {
       const int64_t at = range.begin + Shuffled(Random(i), range.size(), n);
       const double slope = sums[at];
-      const bool agrees = std::abs(MeasuredSlope(trial, device, at, 1e-2F) - slope) <=
-                              1e-4 + 2e-3 * std::abs(slope) ||
-                          std::abs(MeasuredSlope(trial, device, at, 1e-3F) - slope) <=
-                              1e-3 + 2e-3 * std::abs(slope);
-      EXPECT_TRUE(agrees) << trial.graph.tensors[i].name() << "[" << at - range.begin << "] is "
-                          << slope << ", measured " << MeasuredSlope(trial, device, at, 1e-3F);
+      const auto agrees = [&](float below, float above, double rounding) {
+        return std::abs(MeasuredSlope(trial, device, at, below, above) - slope) <=
+               rounding + 2e-3 * std::abs(slope);
+      };
+      EXPECT_TRUE(agrees(-1e-2F, 1e-2F, 1e-4) || agrees(-1e-3F, 1e-3F, 1e-3) ||
+                  agrees(0, 1e-3F, 1e-3) || agrees(-1e-3F, 0, 1e-3))
+          << trial.graph.tensors[i].name() << "[" << at - range.begin << "] is " << slope
+          << ", measured " << MeasuredSlope(trial, device, at, -1e-3F, 0) << " below and "
+          << MeasuredSlope(trial, device, at, 0, 1e-3F) << " above";
       largest = std::max(largest, std::abs(slope));
     }
   }

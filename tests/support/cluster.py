@@ -1,6 +1,5 @@
 """Hosts in network namespaces, each with its own sshd, its own home, and no view of the checkout."""
 
-import os
 import secrets
 import shlex
 import subprocess
@@ -61,19 +60,16 @@ class Cluster:
         home.mkdir()
         (home / "sshd_config").write_text(
             f"Port 22\nPort 2222\nHostKey {self.folder}/host_key\nAuthorizedKeysFile {self.folder}/user_key.pub\n"
-            f"StrictModes no\nUsePAM no\nPermitRootLogin yes\nPidFile none\nSetEnv HOME={home} {self.sanitizer_setting()}\n"
+            f"StrictModes no\nUsePAM no\nPermitRootLogin yes\nPidFile none\nSetEnv HOME={home}\n"
         )
         # A login script that talks must not confuse the launcher.
         (home / ".bashrc").write_text("echo Welcome to the cluster\n")
-        script = f"mount -t tmpfs none {shlex.quote(str(ROOT))} && exec /usr/sbin/sshd -D -f {home}/sshd_config -E {home}/sshd.log"
+        script = f"mount -t tmpfs none {shlex.quote(str(ROOT))} && "
+        script += f"exec /usr/sbin/sshd -D -f {home}/sshd_config -E {home}/sshd.log"
         self.daemons.append(subprocess.Popen([*self.inside(name), "sh", "-c", script], cwd="/"))
         wait_until(
             lambda: (home / "sshd.log").exists() and "Server listening" in (home / "sshd.log").read_text(), "sshd"
         )
-
-    @staticmethod
-    def sanitizer_setting():
-        return "TSAN_OPTIONS=report_bugs=0" if os.environ.get("LOCKSTEP_SANITIZER") == "tsan" else ""
 
     def stop(self):
         for name in NAMES[: len(self.namespaces)]:

@@ -7,8 +7,9 @@ cc_binary(
     visibility = ["//:__pkg__"],
     deps = [
         "//feed:engine",
-        "//kernels/cpu",
+        "//feed:hardware",
         "//kvstore:starting_weights",
         "//tools/launcher",
+        "//tools/selftest",
     ],
 )

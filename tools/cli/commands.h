@@ -10,6 +10,7 @@ absl::StatusOr<int> StatusCommand(const CommandLine& line);
 absl::StatusOr<int> DescribeCommand(const CommandLine& line);
 absl::StatusOr<int> EvalCommand(const CommandLine& line);
 absl::StatusOr<int> PredictCommand(const CommandLine& line);
+absl::StatusOr<int> SelftestCommand(const CommandLine& line);
 absl::StatusOr<int> PackCommand(const CommandLine& line);
 
 }  // namespace lockstep

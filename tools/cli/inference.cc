@@ -6,12 +6,12 @@
 #include <cstdio>
 #include <numeric>
 
-#include "base/host.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "data/npy.h"
 #include "feed/engine.h"
+#include "feed/hardware.h"
 #include "job/job.h"
-#include "kernels/cpu/cpu.h"
 #include "kvstore/starting_weights.h"
 #include "tools/cli/commands.h"
 
@@ -37,7 +37,8 @@ class Inference {
     RETURN_IF_ERROR(
         InContext(job.init_from(),
                   FitWeights(self->layout_.tensors(), /*new_head=*/false, weights).status()));
-    self->device = MakeCpuDevice(job.threads() > 0 ? job.threads() : UsableCores());
+    ASSIGN_OR_RETURN(const Hardware hardware, Hardware::Find(job));
+    ASSIGN_OR_RETURN(self->device, hardware.OpenOne(job));
     self->batch_size =
         std::min<int64_t>(self->problem.val.size(),
                           job.global_batch_size() > 0 ? job.global_batch_size() : job.batch_size());

@@ -66,8 +66,8 @@ std::vector<Subcommand> Subcommands() {
                       "skip_damaged", "label_column", "feature_columns",
                       "window",       "window_label", "csv_separator",
                       "csv_decimal"};
-  const Names running = {"init_from",     "batch_size", "global_batch_size", "device", "threads",
-                         "data_nthreads", "seed"};
+  const Names running = {"init_from", "batch_size", "global_batch_size", "device", "gpus",
+                         "fast_math", "threads",    "data_nthreads",     "seed"};
   return {
       {"launch", "[-n WORKERS] [-s SERVERS] [-H HOSTS] [FLAGS] [PROGRAM ARGS]",
        "Train. With a PROGRAM, each worker runs that.", LaunchCommand,
@@ -90,6 +90,11 @@ std::vector<Subcommand> Subcommands() {
        "Write images to a .rec file and its .idx.",
        PackCommand,
        {"out", "root", "skip_damaged"}},
+      {"selftest",
+       "[--device=cuda]",
+       "Hold every layer on this host's device against the reference kernels, and time it.",
+       SelftestCommand,
+       {"device", "gpus", "threads"}},
       {"node", "[FLAGS]", "Run the scheduler, a server or a worker, as DMLC_ROLE says.",
        NodeCommand, JobFlagNames()},
       {"version", "", "Print this build's identity.", VersionCommand, {}},

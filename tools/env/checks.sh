@@ -21,15 +21,21 @@ clang_flags() {
 }
 
 run_tidy() {
-  local lint=$1 flags
+  local lint=$1 cuda flags others=(-e '^$')
+  cuda=$(cuda_toolkit)
   mapfile -t flags < <(clang_flags)
+  flags+=(-std=c++20 -I. -isystembuild/bazel-bin -isystembuild/tidy -fopenmp -D{GLOG_USE_GLOG_EXPORT,GLOG_USE_GFLAGS,HWY_COMPILE_ONLY_STATIC})
+  if [[ -n $cuda ]]; then
+    flags+=("-isystem$cuda/include" "-isystem$cuda/targets/x86_64-linux/include")
+  else
+    echo "clang-tidy leaves out the CUDA back end, since there is no CUDA toolkit" >&2
+    others=(-e '^kernels/cuda/' -e '^tests/cuda/')
+  fi
   quiet_bazel build //proto/... //nn:built_in_models
   mkdir -p build/tidy
-  cp -f "$(find "$(build_prefix)/lib/gcc" -name omp.h -print -quit)" build/tidy/
-  sed -i 's/__malloc__ (omp_free),//' build/tidy/omp.h # Clang lacks this form of the attribute.
-  sources '*.cc' | xargs -P "$(nproc)" -n 4 "$lint/clang-tidy" --quiet \
-    "${flags[@]/#/--extra-arg=}" --extra-arg={-std=c++20,-I.,-isystembuild/bazel-bin,-isystembuild/tidy,-fopenmp} \
-    --extra-arg=-D{GLOG_USE_GLOG_EXPORT,GLOG_USE_GFLAGS,HWY_COMPILE_ONLY_STATIC} -p build/tidy 2>&1 |
+  # Clang lacks this form of the attribute.
+  sed 's/__malloc__ (omp_free),//' "$(find "$(build_prefix)/lib/gcc" -name omp.h -print -quit)" >build/tidy/omp.h
+  sources '*.cc' | grep -v "${others[@]}" | xargs -P "$(nproc)" -I {} "$lint/clang-tidy" --quiet {} -- "${flags[@]}" 2>&1 |
     sed '/^[0-9]* warnings\? generated\.$/d'
 }
 
@@ -37,14 +43,13 @@ run_lint() {
   local lint python failed=()
   lint=$(lint_prefix)/bin
   python=$(test_prefix)/bin/python
-  sources '*.cc' '*.h' '*.proto' | xargs "$lint/clang-format" --dry-run --Werror || failed+=(clang-format)
+  sources '*.cc' '*.cu' '*.h' '*.proto' | xargs "$lint/clang-format" --dry-run --Werror || failed+=(clang-format)
   bazel_files | xargs "$lint/buildifier" -mode=check -lint=warn \
     -warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite,-native-py ||
     failed+=(buildifier)
   shell_scripts | xargs "$lint/shellcheck" --external-sources || failed+=(shellcheck)
   { "$lint/ruff" check --quiet . && "$lint/ruff" format --quiet --check .; } || failed+=(ruff)
   sources '*.py' | grep -v '^tests/' | xargs "$python" -m mypy || failed+=(mypy)
-  mkdir -p build/tidy && : >build/tidy/compile_flags.txt
   run_tidy "$lint" || failed+=(clang-tidy)
   ((${#failed[@]} == 0)) || fail "these checks failed: ${failed[*]}"
   echo "All checks pass."
@@ -53,7 +58,7 @@ run_lint() {
 run_format() {
   local lint
   lint=$(lint_prefix)/bin
-  sources '*.cc' '*.h' '*.proto' | xargs "$lint/clang-format" -i
+  sources '*.cc' '*.cu' '*.h' '*.proto' | xargs "$lint/clang-format" -i
   bazel_files | xargs "$lint/buildifier"
   "$lint/ruff" check --quiet --select=I --fix .
   "$lint/ruff" format --quiet .

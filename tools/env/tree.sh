@@ -10,14 +10,16 @@ libraries_of() {
     xargs -n 1 basename | sort -u
 }
 
-# write_tree ROOT PREFIX TREE: does nothing if TREE is current. Files are replaced by renaming, so
+# write_tree ROOT PREFIX CUDA TREE: does nothing if TREE is current. Files are replaced by renaming, so
 # a job that runs from TREE is not disturbed.
 write_tree() {
-  local root=$1 prefix=$2 tree=$3 bin=$1/build/bazel-bin program library stamp part
+  local root=$1 prefix=$2 cuda=$3 tree=$4 bin=$1/build/bazel-bin program library stamp part
   local programs=("$bin/tools/cli/lockstep" "$bin"/scheduler/lockstep-scheduler
     "$bin"/server/lockstep-server "$bin"/worker/lockstep-worker)
+  local backend=()
+  [[ -z $cuda ]] || backend=("$bin/kernels/cuda/liblockstep_cuda.so")
   local shared=("$root/examples/fashion-mnist" "$root/nn/models")
-  stamp=$({ echo "$prefix" && find -L "${programs[@]}" "${shared[@]}" "${BASH_SOURCE[0]}" -printf '%p %s %T@\n'; } | sha256sum)
+  stamp=$({ echo "$prefix" && find -L "${programs[@]}" "${backend[@]}" "${shared[@]}" "${BASH_SOURCE[0]}" -printf '%p %s %T@\n'; } | sha256sum)
   [[ $(cat "$tree.stamp" 2>/dev/null) != "$stamp" || ! -d $tree ]] || return 0
 
   part=$tree.part
@@ -28,7 +30,12 @@ write_tree() {
     # An RPATH, unlike a RUNPATH, wins over a user's LD_LIBRARY_PATH.
     "$prefix/bin/patchelf" --force-rpath --set-rpath "\$ORIGIN/../lib" "$part/bin/${program##*/}"
   done
-  for library in $(libraries_of "$prefix" "${programs[@]}"); do
+  # cuDNN and cuBLAS are gigabytes, and stay the host's. LD_LIBRARY_PATH wins over where they were here.
+  for library in "${backend[@]}"; do
+    install -m 755 "$library" "$part/lib/"
+    "$prefix/bin/patchelf" --set-rpath "\$ORIGIN:$cuda/lib64:$cuda/lib" "$part/lib/${library##*/}"
+  done
+  for library in $(libraries_of "$prefix" "${programs[@]}" "${backend[@]}"); do
     install -m 755 "$prefix/lib/$library" "$part/lib/"
     case $library in
       libstdc++* | libgcc_s* | libgomp*) "$prefix/bin/x86_64-conda-linux-gnu-strip" --strip-debug "$part/lib/$library" ;;

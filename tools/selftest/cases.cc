@@ -98,7 +98,7 @@ void AddRecurrentCases(std::vector<LayerCase>& cases) {
           {"conv_lstm_3d_one_step", OnImages("2, 3, 4, 5",
                                              "layer { conv_lstm { dimensions: 3 channels: 5 "
                                              "kernel: 3 padding: 1 activation: sigmoid } }")},
-          {"conv_lstm_3d_sequence", OnRows("2, 2, 2, 3, 4",
+          {"conv_lstm_3d_sequence", OnRows("2, 2, 2, 1, 4",
                                            "layer { conv_lstm { dimensions: 3 channels: 1 kernel: "
                                            "3 padding: 1 activation: relu } }")},
       });

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "base/clock.h"
 #include "base/random.h"
 #include "kernels/reference/reference.h"
 #include "kvstore/starting_weights.h"
@@ -44,7 +45,8 @@ absl::StatusOr<Trial> Trial::Of(const std::string& model_text, int64_t batch) {
   return trial;
 }
 
-absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training) const {
+absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training, int repeats,
+                                              absl::Duration* time) const {
   Executor::Options options = {.max_batch = batch, .training = training};
   for (int i = 0; i < graph.tensors.size(); ++i)
     options.tensor_ranges.push_back(layout.TensorRange(i));
@@ -63,9 +65,13 @@ absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training) con
   }
   device.Upload(tensors, on_device.ptr);
   device.Await(Stream::kCompute, device.Record(Stream::kCopy));
-  // Twice, so that a kernel that adds to what it should overwrite is found out.
   Executor::Listener nobody;
-  for (int pass = 0; pass < 2; ++pass) {
+  absl::Time start;
+  for (int pass = 0; pass <= repeats; ++pass) {
+    if (pass == 1) {
+      RETURN_IF_ERROR(device.Synchronize(device.Record(Stream::kCompute)));
+      start = MonotonicNow();
+    }
     RETURN_IF_ERROR(training ? executor->Train(samples, on_device.ptr, sums.ptr, nobody)
                              : executor->Evaluate(samples, on_device.ptr, sums.ptr, nobody));
   }
@@ -73,6 +79,7 @@ absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training) con
   device.Await(Stream::kCopy, device.Record(Stream::kCompute));
   device.Download(sums.ptr, result);
   RETURN_IF_ERROR(device.Synchronize(device.Record(Stream::kCopy)));
+  if (time != nullptr) *time = MonotonicNow() - start;
   return result;
 }
 

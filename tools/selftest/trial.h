@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "kernels/device.h"
 #include "kvstore/layout.h"
 #include "nn/graph.h"
@@ -13,8 +14,11 @@ namespace lockstep {
 struct Trial {
   static absl::StatusOr<Trial> Of(const std::string& model_text, int64_t batch);
 
-  // The sums of all tensors after one training pass, or those of the metrics after an evaluation.
-  absl::StatusOr<std::vector<float>> Run(Device& device, bool training) const;
+  // The sums of all tensors after a training pass, or those of the metrics after an evaluation. The
+  // pass is then repeated, which finds out a kernel that adds to what it should overwrite, and
+  // `time` may ask how long the repeats took.
+  absl::StatusOr<std::vector<float>> Run(Device& device, bool training, int repeats = 1,
+                                         absl::Duration* time = nullptr) const;
 
   // An error that names the first tensor in which two results of Run differ by more than rounding.
   // A NaN differs from everything.

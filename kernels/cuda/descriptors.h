@@ -1,0 +1,55 @@
+// Lockstep's specs as cuDNN's descriptors. Making them needs no GPU. Failures go to `errors`.
+
+#pragma once
+
+#include <vector>
+
+#include "kernels/cuda/errors.h"
+#include "kernels/specs.h"
+
+namespace lockstep::cuda {
+
+using TensorDescriptor = Owned<cudnnTensorDescriptor_t>;
+
+// Filters have their channels last, as activations do: [out, kernel..., in].
+struct ConvDescriptors {
+  ConvDescriptors(const ConvSpec& spec, bool fast_math, Errors& errors);
+
+  TensorDescriptor x;
+  TensorDescriptor y;
+  Owned<cudnnFilterDescriptor_t> filter;
+  Owned<cudnnConvolutionDescriptor_t> conv;
+};
+
+struct PoolDescriptors {
+  PoolDescriptors(const PoolSpec& spec, Errors& errors);
+
+  TensorDescriptor x;
+  TensorDescriptor y;
+  Owned<cudnnPoolingDescriptor_t> pool;
+};
+
+struct BatchNormDescriptors {
+  BatchNormDescriptors(const Normalization& norm, Errors& errors);
+
+  TensorDescriptor x;
+  TensorDescriptor channels;
+};
+
+// One layer in one direction. Sequences have time first.
+struct RnnDescriptors {
+  // cuDNN has LSTM and GRU with dense products and tanh.
+  static bool Supports(const SequenceSpec& spec) {
+    return spec.from_input.is_dense() && spec.from_state.is_dense() &&
+           spec.activation == Activation::kTanh;
+  }
+
+  RnnDescriptors(const SequenceSpec& spec, bool fast_math, Errors& errors);
+
+  Owned<cudnnRNNDescriptor_t> rnn;
+  Owned<cudnnRNNDataDescriptor_t> x;
+  Owned<cudnnRNNDataDescriptor_t> y;
+  TensorDescriptor state;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,123 @@
+// Kernels that move, add or look up values. An item is one value of the result, unless stated.
+
+#pragma once
+
+#include "kernels/cuda/geometry.h"
+
+namespace lockstep::cuda {
+
+struct FillKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const { to[i] = value; }
+
+  float value;
+  float* to;
+};
+
+struct CopyRowsKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    to[i / width * to_stride + i % width] = from[i / width * from_stride + i % width];
+  }
+
+  int64_t width, from_stride, to_stride;
+  const float* from;
+  float* to;
+};
+
+struct TransposeKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t in_a = i / inner % a;
+    const int64_t in_b = i / (inner * a) % b;
+    const int64_t outer = i / (inner * a * b);
+    to[i] = from[((outer * a + in_a) * b + in_b) * inner + i % inner];
+  }
+
+  int64_t a, b, inner;
+  const float* from;
+  float* to;
+};
+
+// The sum of two slices, of two branches, or with a `period` of a bias and each row.
+struct AddKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    sum[i] = a[i] + b[period == 0 ? i : i % period];
+  }
+
+  int64_t period;
+  const float* a;
+  const float* b;
+  float* sum;
+};
+
+struct ScaleKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const { to[i] = factor * from[i]; }
+
+  float factor;
+  const float* from;
+  float* to;
+};
+
+struct NormalizeBytesKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    to[i] = static_cast<float>(bytes[i]) / 255;
+  }
+
+  const uint8_t* bytes;
+  float* to;
+};
+
+struct GatherKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    y[i] = table[ids[i / width] * width + i % width];
+  }
+
+  int64_t width;
+  const int32_t* ids;
+  const float* table;
+  float* y;
+};
+
+// An item is one column of the rows whose id falls in one bucket. It is the only writer of those
+// values, and adds in the order of the ids, so the sum needs no atomics and is always the same.
+struct ScatterKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    const auto bucket = static_cast<int32_t>(i / width);
+    for (int64_t n = 0; n < count; ++n) {
+      if (ids[n] % kBuckets == bucket)
+        dtable[ids[n] * width + i % width] += dy[n * width + i % width];
+    }
+  }
+
+  static constexpr int32_t kBuckets = 256;
+
+  int64_t count, width;
+  const int32_t* ids;
+  const float* dy;
+  float* dtable;
+};
+
+// An item is one column of one of `parts` parts: it adds up term(row, column) over every parts-th
+// row.
+template <typename Term>
+struct ColumnSumKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    float sum = 0;
+    for (int64_t row = i / width; row < rows; row += parts) sum += term(row, i % width);
+    sums[i] = sum;
+  }
+
+  Term term;
+  int64_t rows, width, parts;
+  float* sums;
+};
+
+struct StoredTerm {
+  LOCKSTEP_HOST_DEVICE float operator()(int64_t row, int64_t column) const {
+    return factor * values[row * width + column];
+  }
+
+  int64_t width;
+  float factor;
+  const float* values;
+};
+
+}  // namespace lockstep::cuda
