@@ -29,6 +29,7 @@ cc_library(
         "-O3",
     ],
     deps = [
+        ":sanitizer_defaults",
         "@conda//:abseil",
         "@conda//:glog",
     ],
@@ -62,4 +63,10 @@ cc_library(
         ":base",
         "@conda//:json",
     ],
+)
+
+cc_library(
+    name = "sanitizer_defaults",
+    srcs = ["sanitizer_defaults.cc"],
+    alwayslink = True,
 )

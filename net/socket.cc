@@ -77,10 +77,11 @@ Bytes PayloadOf(zmq::message_t frame) {
   return Bytes::Own(std::vector<char>(bytes, bytes + owner->size()));
 }
 
+// ZeroMQ calls it on its own thread.
+void ReleasePayload(void* /*data*/, void* owner) { delete static_cast<Bytes*>(owner); }
+
 zmq::message_t FrameOf(const Bytes& payload) {
-  return {const_cast<char*>(payload.data()), payload.size(),
-          [](void* /*data*/, void* owner) { delete static_cast<Bytes*>(owner); },
-          new Bytes(payload)};
+  return {const_cast<char*>(payload.data()), payload.size(), ReleasePayload, new Bytes(payload)};
 }
 
 }  // namespace

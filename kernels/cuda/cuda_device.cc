@@ -161,7 +161,10 @@ void CudaDevice::Await(Stream stream, Event event) {
 bool CudaDevice::HasPassed(Event event) {
   if (event.number == 0 || !errors_.ok()) return true;
   const cudaError_t code = cudaEventQuery(Handle(event));
-  if (code == cudaErrorNotReady) return false;
+  if (code == cudaErrorNotReady) {
+    cudaGetLastError();  // Clears it, or the next launch would be blamed.
+    return false;
+  }
   errors_.Check(code);
   return true;
 }
