@@ -10,6 +10,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import reading
+
 PEER = Path(__file__).parent / "peer" / "ddp.py"
 TIMEOUT_SECONDS = 1800
 
@@ -84,9 +86,13 @@ def summary(results: list[Result]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
     parser.add_argument("models", nargs="*", default=["lenet"], metavar="MODEL", help=f"{', '.join(WORKS)} or all")
+    parser.add_argument("--reading", action="store_true", help="measure how reading scales with a file's size instead")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tree", type=Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.reading:
+        reading.print_table(args.tree)
+        return
     models = list(WORKS) if args.models == ["all"] else args.models
     if args.repeats < 1 or not set(models) <= set(WORKS):
         parser.error(f"choose among {', '.join(WORKS)} or all, and at least one repeat")
