@@ -66,7 +66,8 @@ absl::StatusOr<Bytes> Gunzip(std::string_view packed) {
     const std::string_view bytes(block.data(), block.size() - stream.avail_out);
     RETURN_IF_ERROR(unpacked.Append(bytes));
     total += std::ssize(bytes);
-    if (limit == INT64_MAX && (start += bytes).size() >= block.size()) {
+    if (limit == INT64_MAX) start += bytes;
+    if (limit == INT64_MAX && start.size() >= block.size()) {
       ASSIGN_OR_RETURN(const Header header, ParseHeader(start));
       ASSIGN_OR_RETURN(limit, Array::BytesOf(header.shape, header.type));
       limit += static_cast<int64_t>(header.bytes);

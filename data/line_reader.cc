@@ -45,7 +45,9 @@ absl::Status LineReader::Refill() {
 
 bool LineReader::Next(std::string_view& line) {
   while (position_ >= text_.size()) {
-    if (offset_ == file_.size() || !(status_ = Refill()).ok()) return false;
+    if (offset_ == file_.size()) return false;
+    status_ = Refill();
+    if (!status_.ok()) return false;
   }
   line = std::string_view(text_).substr(position_, text_.find('\n', position_) - position_);
   position_ += line.size() + 1;

@@ -186,7 +186,8 @@ absl::StatusOr<CommandResult> RunCommand(Command command, absl::Duration timeout
     result.output += text;
     result.output.erase(0, result.output.size() - std::min(result.output.size(), kOutputKeptBytes));
     if (ended && (text.empty() || MonotonicNow() > deadline)) break;
-    if (ended || (ended = waitpid(child.pid, &wait_status, WNOHANG) != 0)) continue;
+    ended = ended || waitpid(child.pid, &wait_status, WNOHANG) != 0;
+    if (ended) continue;
     if (cancelled || MonotonicNow() > deadline) {
       kill(-child.pid, SIGKILL);
       waitpid(child.pid, nullptr, 0);

@@ -41,7 +41,7 @@ def time_training(args: argparse.Namespace, layout: torch.memory_format) -> floa
     model = MODELS[args.model]()
     x, y = random_batch(args.model, args.batch_size // args.ranks)
     if layout != torch.contiguous_format:
-        model = model.to(memory_format=layout)
+        model = model.to(memory_format=layout)  # type: ignore[call-overload]  # PyTorch's stubs lack this form.
         x = x.to(memory_format=layout) if x.dim() == 4 else x
     if args.ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
