@@ -12,6 +12,7 @@ extern "C" const char* __tsan_default_options() { return "halt_on_error=1"; }
 // race.
 extern "C" const char* __tsan_default_suppressions() {
   return "called_from_lib:libzmq.so.5\n"
+         "called_from_lib:libsodium.so.26\n"
          "called_from_lib:libgomp.so.1\n"
          "called_from_lib:libdnnl.so.3\n"
          "race:ReleasePayload\n"

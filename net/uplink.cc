@@ -19,8 +19,9 @@ absl::StatusOr<std::string> ListeningAddress(const std::string& host, int port,
 
 }  // namespace
 
-absl::StatusOr<Uplink> Uplink::Connect(Network& network, std::string name, const std::string& host,
-                                       int port, absl::Duration start_timeout,
+absl::StatusOr<Uplink> Uplink::Connect(Network& network, std::string_view name,
+                                       const std::string& host, int port,
+                                       absl::Duration start_timeout,
                                        absl::Duration silence_timeout) {
   constexpr absl::Duration kAttemptTime = absl::Seconds(5);
   const absl::Time deadline = MonotonicNow() + start_timeout;

@@ -13,8 +13,9 @@ class Uplink {
  public:
   // Waits up to `start_timeout` for `host` to resolve and to listen, so that processes may start in
   // any order. `name`, such as "the scheduler", is for messages.
-  static absl::StatusOr<Uplink> Connect(Network& network, std::string name, const std::string& host,
-                                        int port, absl::Duration start_timeout,
+  static absl::StatusOr<Uplink> Connect(Network& network, std::string_view name,
+                                        const std::string& host, int port,
+                                        absl::Duration start_timeout,
                                         absl::Duration silence_timeout);
 
   // Sets the protocol version, and returns false if the queue is full.

@@ -124,7 +124,7 @@ absl::StatusOr<int> RunWorker(const NodeOptions& options) {
   Meter meter;
   ControlThread control(std::move(link), options, meter);
   Worker worker(network, scheduler_address, control, meter);
-  const absl::Status status = worker.Work();
+  absl::Status status = worker.Work();
   // If a server has died, the scheduler is about to say so, and knows more.
   const absl::Duration patience =
       absl::IsInvalidArgument(status) ? absl::ZeroDuration() : absl::Milliseconds(500);
