@@ -76,9 +76,10 @@ TEST_P(SocketTest, PayloadsArriveWholeAndAligned) {
 // With CURVE the stranger even knows the listener's public key.
 TEST_P(SocketTest, AStrangerIsRefused) {
   for (const bool with_mechanism : {true, false}) {
+    const int64_t before = listener_.counts().refusals;
     zmq::socket_t stranger = RawCaller(Keys::FromSecret("another secret"), with_mechanism);
     stranger.send(zmq::message_t(), zmq::send_flags::dontwait);
-    const int64_t before = listener_.counts().refusals;
+
     EXPECT_THAT(
         ReceiveUntil(listener_, [&](size_t) { return listener_.counts().refusals > before; }),
         ::testing::IsEmpty());

@@ -77,7 +77,7 @@ def print_table(tree: Path) -> None:
                 (path.parent / "reader.model").write_text(MODEL)
                 save_file({"fc.weight": np.zeros((1, VALUES), np.float32)}, path.parent / "zeros.safetensors")
                 figures.append((path.stat().st_size / 1e6, *min(evaluate(tree, path) for _ in range(3))))
-        sizes, seconds, memory = zip(*figures, strict=True)
-        print(
-            f"| `.{name}` | {sizes[0]:.0f}, {sizes[1]:.0f} | {seconds[0]:.2f}, {seconds[1]:.2f} | {memory[0]:.1f}, {memory[1]:.1f} |"
-        )
+        cells = [
+            f"{small:.{digits}f}, {large:.{digits}f}" for small, large, digits in zip(*figures, (0, 2, 1), strict=True)
+        ]
+        print(f"| `.{name}` | {' | '.join(cells)} |")
