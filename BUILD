@@ -3,6 +3,7 @@ load("@cuda//:found.bzl", "CUDA_FOUND")
 filegroup(
     name = "programs",
     srcs = [
+        "//client:liblockstep.so",
         "//scheduler:lockstep-scheduler",
         "//server:lockstep-server",
         "//tools/cli:lockstep",

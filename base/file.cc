@@ -91,10 +91,10 @@ absl::Status WriteAll(int fd, std::string_view bytes, std::string_view name) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<NewFile> NewFile::Make(const std::string& path) {
+absl::StatusOr<NewFile> NewFile::Make(const std::string& path, int mode) {
   NewFile file(path);
   file.fd_ =
-      Descriptor(open(file.PartPath().c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+      Descriptor(open(file.PartPath().c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode));
   if (!file.fd_.valid()) return SystemFailure("cannot write " + path);
   return file;
 }
@@ -108,12 +108,19 @@ absl::Status NewFile::Commit(Durability durability) {
   if ((syncs && fsync(fd_.get()) != 0) || rename(PartPath().c_str(), path_.c_str()) != 0)
     return SystemFailure("cannot write " + path_);
   fd_ = Descriptor();
-  if (!syncs) return absl::OkStatus();
-  const Descriptor folder(
-      open((fs::path(path_).parent_path() / ".").c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  return syncs ? Sync(fs::path(path_).parent_path() / ".") : absl::OkStatus();
+}
+
+absl::Status NewFile::WriteAt(int64_t offset, std::string_view bytes) const {
+  if (lseek(fd_.get(), offset, SEEK_SET) < 0) return SystemFailure("cannot write " + path_);
+  return Append(bytes);
+}
+
+absl::Status Sync(const std::string& path) {
+  const Descriptor fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   // Some file systems cannot sync a folder, and say so with EINVAL.
-  if (folder.valid() && fsync(folder.get()) != 0 && errno != EINVAL)
-    return SystemFailure("cannot write " + path_);
+  if (fd.valid() && fsync(fd.get()) != 0 && errno != EINVAL)
+    return SystemFailure("cannot write " + path);
   return absl::OkStatus();
 }
 

@@ -64,11 +64,12 @@ enum class Durability : uint8_t { kSynced, kCached };
 // new one. Without Commit nothing remains of it.
 class NewFile {
  public:
-  static absl::StatusOr<NewFile> Make(const std::string& path);
+  static absl::StatusOr<NewFile> Make(const std::string& path, int mode = 0666);
   NewFile(NewFile&&) = default;
   ~NewFile();
 
   absl::Status Append(std::string_view bytes) const { return WriteAll(fd_.get(), bytes, path_); }
+  absl::Status WriteAt(int64_t offset, std::string_view bytes) const;
   absl::Status Commit(Durability durability = Durability::kSynced);
 
  private:
@@ -110,6 +111,9 @@ class SpillBuffer {
   Descriptor fd_;
   std::string buffer_;
 };
+
+// Waits until a file's content, or a folder's names, are on the disk.
+absl::Status Sync(const std::string& path);
 
 absl::Status MakeFolders(const std::string& path);
 bool Exists(const std::string& path);

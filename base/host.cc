@@ -1,6 +1,7 @@
 #include "base/host.h"
 
 #include <glog/logging.h>
+#include <malloc.h>
 #include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
@@ -10,6 +11,7 @@
 
 #include <array>
 #include <csignal>
+#include <ctime>
 #include <map>
 #include <thread>
 
@@ -96,6 +98,17 @@ void FlushDenormalsOnThisThread() {
   constexpr unsigned kFlushToZero = 0x8000;
   constexpr unsigned kDenormalsAreZero = 0x0040;
   _mm_setcsr(_mm_getcsr() | kFlushToZero | kDenormalsAreZero);
+}
+
+double CpuSeconds() {
+  timespec time{};
+  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+void KeepFreedMemory() {
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
 }
 
 void InitProgram(const char* name) {

@@ -21,6 +21,10 @@ int UsableCores();
 std::string InstructionSet();
 
 int64_t PeakMemoryBytes();
+double CpuSeconds();  // Of all of this process's threads.
+
+// Makes the allocator keep freed blocks of a chunk's size, so that receiving costs no page faults.
+void KeepFreedMemory();
 
 // A flag that one thread raises and another polls.
 class Wakeup {

@@ -96,7 +96,10 @@ absl::StatusOr<StoredTensors> ParseSafetensors(const Bytes& file) {
   return tensors;
 }
 
-absl::Status WriteSafetensors(const std::string& path, const StoredTensors& tensors) {
+absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Make(const std::string& path,
+                                                          const StoredTensors& tensors) {
+  ASSIGN_OR_RETURN(NewFile file, NewFile::Make(path));
+  SafetensorsWriter writer(std::move(file));
   // Wider types go first, which leaves every tensor aligned.
   std::vector<const StoredTensors::value_type*> order;
   for (const auto& named : tensors) order.push_back(&named);
@@ -104,22 +107,22 @@ absl::Status WriteSafetensors(const std::string& path, const StoredTensors& tens
                            [](const auto* named) { return named->second.type.bytes; });
 
   Json header = {{"__metadata__", {{"format", "pt"}}}};
-  std::vector<std::string_view> parts(2);
-  size_t offset = 0;
+  int64_t offset = 0;
   for (const auto* named : order) {
     const auto& [name, tensor] = *named;
+    const int64_t bytes = NumValues(tensor.shape) * tensor.type.bytes;
     header[name] = {{"dtype", std::ranges::find(kTypes, tensor.type, &NamedType::second)->first},
                     {"shape", tensor.shape},
-                    {"data_offsets", {offset, offset + tensor.bytes.size()}}};
-    offset += tensor.bytes.size();
-    parts.push_back(tensor.bytes.view());
+                    {"data_offsets", {offset, offset + bytes}}};
+    writer.offsets_[name] = offset;
+    offset += bytes;
   }
   std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
   text.resize(RoundUp(std::ssize(text), 8), ' ');
   const uint64_t header_bytes = text.size();
-  parts[0] = BytesOf(header_bytes);
-  parts[1] = text;
-  return ReplaceFile(path, parts);
+  for (auto& [name, start] : writer.offsets_) start += 8 + std::ssize(text);
+  RETURN_IF_ERROR(writer.file_.Append(absl::StrCat(BytesOf(header_bytes), text)));
+  return writer;
 }
 
 }  // namespace lockstep

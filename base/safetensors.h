@@ -7,6 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/element_type.h"
+#include "base/file.h"
 #include "base/shape.h"
 #include "base/status.h"
 
@@ -29,6 +30,23 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 // The tensors point into `file`.
 absl::StatusOr<StoredTensors> ParseSafetensors(const Bytes& file);
 
-absl::Status WriteSafetensors(const std::string& path, const StoredTensors& tensors);
+// Writes a file whose tensors arrive in pieces, in any order. It appears only when it is whole.
+class SafetensorsWriter {
+ public:
+  // The shapes and types of `tensors` count, and not their bytes.
+  static absl::StatusOr<SafetensorsWriter> Make(const std::string& path,
+                                                const StoredTensors& tensors);
+
+  absl::Status Write(const std::string& name, int64_t offset_bytes, std::string_view bytes) const {
+    return file_.WriteAt(offsets_.at(name) + offset_bytes, bytes);
+  }
+  absl::Status Commit() { return file_.Commit(); }
+
+ private:
+  explicit SafetensorsWriter(NewFile file) : file_(std::move(file)) {}
+
+  NewFile file_;
+  std::map<std::string, int64_t> offsets_;
+};
 
 }  // namespace lockstep

@@ -16,7 +16,35 @@ absl::StatusOr<Engine> Engine::Make(const Graph& graph, const Layout& layout, De
   ASSIGN_OR_RETURN(engine.metrics, device.AllocateHost(metric_values));
   ASSIGN_OR_RETURN(engine.executor, Executor::Make(graph, device, std::move(options)));
   ASSIGN_OR_RETURN(engine.feeder, Feeder::Make(graph, device, max_batch, data_threads));
+  for (const Executor::Lookup& lookup : engine.executor->lookups())
+    engine.table_widths.push_back(graph.tensors[lookup.tensor].shape(1));
   return engine;
+}
+
+absl::Status Engine::LookUpRows(RowHandler fill) {
+  for (size_t i = 0; i < table_widths.size(); ++i) {
+    const Executor::Lookup& lookup = executor->lookups()[i];
+    const std::vector<int64_t>& ids = feeder->IdsOf(lookup.input);
+    std::vector<float> rows(ids.size() * table_widths[i]);
+    RETURN_IF_ERROR(fill(lookup.tensor, ids, rows));
+    device->Await(Stream::kCopy, device->Record(Stream::kCompute));
+    device->Upload(rows, lookup.rows);
+    RETURN_IF_ERROR(device->Synchronize(device->Record(Stream::kCopy)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Engine::TakeRowGradients(RowHandler take) {
+  for (size_t i = 0; i < table_widths.size(); ++i) {
+    const Executor::Lookup& lookup = executor->lookups()[i];
+    const std::vector<int64_t>& ids = feeder->IdsOf(lookup.input);
+    std::vector<float> rows(ids.size() * table_widths[i]);
+    device->Await(Stream::kCopy, device->Record(Stream::kCompute));
+    device->Download(lookup.gradients, rows);
+    RETURN_IF_ERROR(device->Synchronize(device->Record(Stream::kCopy)));
+    RETURN_IF_ERROR(take(lookup.tensor, ids, rows));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Engine::AddMetrics(const Executor::Batch& batch, Executor::Listener& listener,

@@ -19,11 +19,20 @@ struct Engine {
   absl::Status AddMetrics(const Executor::Batch& batch, Executor::Listener& listener,
                           std::vector<double>& totals, const std::vector<DevicePtr>& outputs = {});
 
+  // Fills `rows` with those of a table that `ids` name, or takes their gradients from there.
+  using RowHandler = absl::FunctionRef<absl::Status(int table, std::span<const int64_t> ids,
+                                                    std::span<float> rows)>;
+
+  // For the feeder's last batch: the first before a pass, and the second after one that trains.
+  absl::Status LookUpRows(RowHandler fill);
+  absl::Status TakeRowGradients(RowHandler take);
+
   Device* device = nullptr;
   std::vector<Range> metric_ranges;
   DeviceBuffer tensors;
   DeviceBuffer sums;
   HostBuffer metrics;
+  std::vector<int64_t> table_widths;  // For each of the executor's lookups.
   std::unique_ptr<Executor> executor;
   std::unique_ptr<Feeder> feeder;
 };

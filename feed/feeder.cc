@@ -1,6 +1,7 @@
 #include "feed/feeder.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace lockstep {
 
@@ -11,6 +12,9 @@ absl::StatusOr<std::unique_ptr<Feeder>> Feeder::Make(const Graph& graph, Device&
   for (const GraphInput& input : graph.inputs)
     feeder->sample_values_.push_back(graph.values[input.value].size());
   feeder->sample_values_.push_back(kKeyValues);
+  for (int input = 0; input < std::ssize(graph.inputs); ++input) {
+    if (graph.inputs[input].index_limit > 0) feeder->ids_[input];
+  }
   int64_t total = 0;
   for (const int64_t values : feeder->sample_values_)
     feeder->offsets_.push_back(std::exchange(total, total + RoundUp(values * max_batch, 16)));
@@ -29,10 +33,17 @@ absl::StatusOr<std::unique_ptr<Feeder>> Feeder::Make(const Graph& graph, Device&
   return feeder;
 }
 
-void Feeder::Start(Requests requests) {
+absl::Status Feeder::Start(Requests requests, absl::FunctionRef<absl::Status()> check) {
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    while (!loader_->Await(slot, absl::Milliseconds(100))) RETURN_IF_ERROR(check());
+    RETURN_IF_ERROR(device_.Synchronize(slots_[slot].arrived));
+    slots_[slot].uploaded = 0;
+    slots_[slot].used = device_.Record(Stream::kCompute);
+  }
   requests_ = std::move(requests);
   Load(next_);
   Load(1 - next_);
+  return absl::OkStatus();
 }
 
 void Feeder::Load(int slot) {
@@ -78,6 +89,11 @@ absl::StatusOr<Executor::Batch> Feeder::Next(absl::FunctionRef<absl::Status()> c
     device_.kernels().NormalizeBytes(slot.uploaded * sample_values_[*byte_input_], slot.bytes.ptr,
                                      slot.device.ptr + offsets_[*byte_input_]);
   RETURN_IF_ERROR(device_.Synchronize(slot.arrived));
+  for (auto& [input, ids] : ids_) {
+    ids.resize(slot.uploaded * sample_values_[input]);
+    for (size_t i = 0; i < ids.size(); ++i)
+      ids[i] = std::bit_cast<int32_t>(slot.host.values[offsets_[input] + i]);
+  }
   Load(current);
   if (slots_[next_].loading > 0 && loader_->Await(next_, absl::ZeroDuration()) == absl::OkStatus())
     Upload(next_);

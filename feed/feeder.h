@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -22,12 +23,15 @@ class Feeder {
   static absl::StatusOr<std::unique_ptr<Feeder>> Make(const Graph& graph, Device& device,
                                                       int64_t max_batch, int threads);
 
-  // All batches of the sequence before must have been taken.
-  void Start(Requests requests);
+  // Drops what is left of the sequence before. `check` is as for Next.
+  absl::Status Start(Requests requests, absl::FunctionRef<absl::Status()> check);
 
   // The batch may be used by the kernels that are queued until the next call. While it waits for
   // the data it calls `check` several times a second; an error from that ends the wait.
   absl::StatusOr<Executor::Batch> Next(absl::FunctionRef<absl::Status()> check);
+
+  // The values of one of the graph's inputs in the last batch, if they are ids.
+  const std::vector<int64_t>& IdsOf(int input) const { return ids_.at(input); }
 
  private:
   struct Slot {
@@ -51,6 +55,7 @@ class Feeder {
   std::optional<size_t> byte_input_;    // Of the current requests. Only `data` can be one.
   std::array<Slot, 2> slots_;
   int next_ = 0;
+  std::map<int, std::vector<int64_t>> ids_;
   Requests requests_;
   std::unique_ptr<Loader> loader_;  // Last, since its threads write into the slots.
 };

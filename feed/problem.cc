@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/crc/crc32c.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "data/augment.h"
@@ -95,6 +96,12 @@ absl::StatusOr<ModelFile> LoadModel(const proto::Job& job, const std::optional<s
   return model;
 }
 
+uint32_t Fingerprint(const ModelFile& model) {
+  std::string bytes = model.scores[0].message.SerializeAsString();
+  for (const auto& [layer, line] : model.layers) layer.AppendToString(&bytes);
+  return static_cast<uint32_t>(absl::ComputeCrc32c(bytes));
+}
+
 absl::StatusOr<Graph> BuildWithoutData(const ModelFile& model, const proto::Job& job) {
   BuildOptions options = {.invent_missing = true};
   if (!job.image_shape().empty())
@@ -114,7 +121,7 @@ Fields Source::fields() const {
   return fields;
 }
 
-absl::StatusOr<Problem> Problem::ForTraining(const proto::Job& job, int rank, ModelFile model) {
+absl::StatusOr<Problem> Problem::ForTraining(const proto::Job& job, int shard, ModelFile model) {
   Problem problem = {std::move(model)};
   if (job.benchmark()) {
     ASSIGN_OR_RETURN(problem.train.dataset, MakeUpData(problem.model, job));
@@ -122,16 +129,16 @@ absl::StatusOr<Problem> Problem::ForTraining(const proto::Job& job, int rank, Mo
   }
   DataRequest request = RequestFor(problem.model, job, /*scores=*/true);
   request.training = true;
-  request.path = UsesSample(job) ? SamplePath("train") : ShardPath(job.data_train(), rank);
-  request.label_path = ShardPath(job.label_train(), rank);
-  request.index_path = ShardPath(job.data_train_idx(), rank);
+  request.path = UsesSample(job) ? SamplePath("train") : ShardPath(job.data_train(), shard);
+  request.label_path = ShardPath(job.label_train(), shard);
+  request.index_path = ShardPath(job.data_train_idx(), shard);
   ASSIGN_OR_RETURN(problem.train.dataset, OpenDataset(request));
 
   request.training = false;
   request.path = UsesSample(job) && job.data_val().empty() ? SamplePath("t10k")
-                                                           : ShardPath(job.data_val(), rank);
-  request.label_path = ShardPath(job.label_val(), rank);
-  request.index_path = ShardPath(job.data_val_idx(), rank);
+                                                           : ShardPath(job.data_val(), shard);
+  request.label_path = ShardPath(job.label_val(), shard);
+  request.index_path = ShardPath(job.data_val_idx(), shard);
   for (const Dataset::Field& field : problem.train.dataset->fields()) {
     if (field.name == kLabelField) request.classes = field.names;
     if (field.name == kDataField) request.columns = field.names;

@@ -19,6 +19,9 @@ using Fields = google::protobuf::RepeatedPtrField<proto::Field>;
 absl::StatusOr<ModelFile> LoadModel(const proto::Job& job,
                                     const std::optional<std::string>& text = std::nullopt);
 
+// A checksum of the layers and the loss, which a file's comments and layout do not change.
+uint32_t Fingerprint(const ModelFile& model);
+
 // The graph without data, for its usual input or for --image_shape.
 absl::StatusOr<Graph> BuildWithoutData(const ModelFile& model, const proto::Job& job);
 
@@ -33,8 +36,8 @@ struct Source {
 
 // A model and the data that it runs on.
 struct Problem {
-  // Opens the job's data as worker `rank` sees it.
-  static absl::StatusOr<Problem> ForTraining(const proto::Job& job, int rank, ModelFile model);
+  // Opens the job's data, with `shard` in place of {rank}.
+  static absl::StatusOr<Problem> ForTraining(const proto::Job& job, int shard, ModelFile model);
   // Opens `path` as the only data, `val`, and binds it. Without `scores` it needs no labels.
   static absl::StatusOr<Problem> ForInference(const proto::Job& job, const std::string& path,
                                               bool scores, ModelFile model);

@@ -1,6 +1,9 @@
 package(default_visibility = [
+    "//checkpoint:__pkg__",
+    "//client:__pkg__",
     "//data:__pkg__",
     "//feed:__pkg__",
+    "//kvstore:__pkg__",
     "//net:__pkg__",
     "//scheduler:__pkg__",
     "//server:__pkg__",
@@ -13,18 +16,20 @@ cc_library(
     name = "job",
     srcs = [
         "checks.cc",
-        "checks.h",
         "command_line.cc",
         "fields.cc",
         "flags.cc",
         "job.cc",
         "refused_flags.cc",
         "refused_flags.h",
+        "resume.cc",
     ],
     hdrs = [
+        "checks.h",
         "command_line.h",
         "fields.h",
         "job.h",
+        "resume.h",
     ],
     deps = [
         "//base",

@@ -63,6 +63,10 @@ constexpr auto kLimits = std::to_array<Limits>({
     {"start_timeout", 0, kYearSeconds},
     {"step_timeout", 0.5, kYearSeconds},
     {"disp_batches", 1, 1e9},
+    {"checkpoint_steps", 0, 1e15},
+    {"max_restarts", 0, 1e6},
+    {"max_staleness", 0, 64},
+    {"gc_threshold", 1e-30, 1e30},
 });
 
 absl::Status CheckLimits(const Job& job) {
@@ -83,8 +87,10 @@ absl::Status CheckLimits(const Job& job) {
 
 absl::Status CheckOptimizer(const Job& job) {
   const bool adam = job.optimizer() == Job::adam || job.optimizer() == Job::adamw;
-  for (const char* flag : {"beta1", "beta2", "epsilon"}) {
-    if (!adam && WasGiven(job, flag))
+  const bool adagrad = job.optimizer() == Job::adagrad;
+  if (adagrad && job.mom() != 0) return BadInput("--mom is for sgd and nag");
+  for (const std::string_view flag : {"beta1", "beta2", "epsilon"}) {
+    if (!adam && !(adagrad && flag == "epsilon") && WasGiven(job, flag))
       return BadInput("--", flag, " needs --optimizer=adam or adamw");
   }
   if (adam && job.mom() != 0) return BadInput("--mom is for sgd and nag; Adam has --beta1");
@@ -97,15 +103,11 @@ absl::Status CheckOptimizer(const Job& job) {
 }
 
 absl::Status CheckStoreAndDevice(const Job& job) {
-  const std::vector<std::string> synchronous = {"dist_sync",        "dist",  "dist_device_sync",
-                                                "dist_sync_device", "local", "device"};
-  if (job.kv_store() == "dist_async") {
-    return BadInput("--kv_store=dist_async is not in this version; use dist_sync");
-  }
-  if (std::ranges::find(synchronous, job.kv_store()) == synchronous.end()) {
-    return BadInput("unknown --kv_store ", Quoted(job.kv_store()),
-                    Suggestion(job.kv_store(), synchronous));
-  }
+  RETURN_IF_ERROR(CheckStoreName(job.kv_store()));
+  const std::vector<std::string> compressions = {"none", "fp16", "bf16", "2bit"};
+  if (std::ranges::find(compressions, job.gc_type()) == compressions.end())
+    return BadInput("unknown --gc_type ", Quoted(job.gc_type()),
+                    Suggestion(job.gc_type(), compressions));
   if (job.device() != "auto" && job.device() != "cpu" && job.device() != "cuda") {
     return BadInput("--device must be auto, cpu or cuda, not ", Quoted(job.device()));
   }
@@ -150,12 +152,23 @@ absl::Status CheckData(const Job& job) {
 
 }  // namespace
 
+absl::Status CheckStoreName(const std::string& name) {
+  const std::vector<std::string> names = {
+      "dist_sync", "dist_async", "dist", "dist_device_sync", "dist_sync_device", "local", "device"};
+  if (std::ranges::find(names, name) != names.end()) return absl::OkStatus();
+  return BadInput("unknown --kv_store ", Quoted(name), Suggestion(name, names));
+}
+
 absl::Status CheckJob(const Job& job) {
+  if (job.resume() && job.out().empty())
+    return BadInput("--resume needs --out=DIR, the folder of the run to go on with");
   if (WasGiven(job, "batch_size") && WasGiven(job, "global_batch_size")) {
     return BadInput(
         "give --batch_size (for each worker) or --global_batch_size (for the whole job), not both");
   }
   RETURN_IF_ERROR(CheckLimits(job));
+  // The flags that a resumed job leaves out are those of its checkpoint.
+  if (job.resume() && job.num_shards() == 0) return absl::OkStatus();
   RETURN_IF_ERROR(CheckOptimizer(job));
   RETURN_IF_ERROR(CheckStoreAndDevice(job));
   RETURN_IF_ERROR(CheckAugmentation(job));

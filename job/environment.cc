@@ -30,32 +30,6 @@ absl::StatusOr<int> Number(const char* name, int lowest, int highest) {
                   Quoted(text));
 }
 
-absl::StatusOr<NodeOptions> ReadOptions(std::string_view role) {
-  NodeOptions options;
-  ASSIGN_OR_RETURN(options.job, JobFromFlags());
-  if (const std::string named = Variable("DMLC_ROLE"); !named.empty() && named != role) {
-    return BadInput("DMLC_ROLE is ", Quoted(named), ", but this is lockstep-", role,
-                    "; `lockstep node` starts the program that DMLC_ROLE names");
-  }
-  const bool is_scheduler = role == "scheduler";
-  ASSIGN_OR_RETURN(options.scheduler_host, Required("DMLC_PS_ROOT_URI"));
-  ASSIGN_OR_RETURN(options.scheduler_port,
-                   Number("DMLC_PS_ROOT_PORT", is_scheduler ? 0 : 1, 65535));
-  const char* rank = role == "worker" ? "DMLC_WORKER_ID" : "DMLC_SERVER_ID";
-  if (is_scheduler) {
-    ASSIGN_OR_RETURN(options.num_workers, Number("DMLC_NUM_WORKER", 1, kMaxNodes));
-    ASSIGN_OR_RETURN(options.num_servers, Number("DMLC_NUM_SERVER", 1, kMaxNodes));
-  } else if (!Variable(rank).empty()) {
-    ASSIGN_OR_RETURN(options.rank, Number(rank, 0, kMaxNodes - 1));
-  }
-  options.node_host = Variable("DMLC_NODE_HOST");
-  options.interface = Variable("DMLC_INTERFACE");
-  options.launched = !Variable("LOCKSTEP_LAUNCHED").empty();
-  options.host_label = Variable("LOCKSTEP_HOST");
-  ASSIGN_OR_RETURN(options.secret, SecretFromEnvironment());
-  return options;
-}
-
 void PrintHelp(std::string_view role) {
   std::puts(
       absl::StrCat(
@@ -76,7 +50,7 @@ absl::StatusOr<int> RunNode(std::string_view role, std::span<const std::string> 
     return 0;
   }
   if (!line.rest.empty()) return BadInput("expected a flag, found ", Quoted(line.rest[0]));
-  ASSIGN_OR_RETURN(const NodeOptions options, ReadOptions(role));
+  ASSIGN_OR_RETURN(const NodeOptions options, ReadNodeOptions(role));
   return run(options);
 }
 
@@ -102,9 +76,36 @@ absl::StatusOr<std::string> SecretFromEnvironment() {
   return secret;
 }
 
+absl::StatusOr<NodeOptions> ReadNodeOptions(std::string_view role) {
+  NodeOptions options;
+  ASSIGN_OR_RETURN(options.job, JobFromFlags());
+  if (const std::string named = Variable("DMLC_ROLE"); !named.empty() && named != role) {
+    return BadInput("DMLC_ROLE is ", Quoted(named), ", but this is lockstep-", role,
+                    "; `lockstep node` starts the program that DMLC_ROLE names");
+  }
+  const bool is_scheduler = role == "scheduler";
+  ASSIGN_OR_RETURN(options.scheduler_host, Required("DMLC_PS_ROOT_URI"));
+  ASSIGN_OR_RETURN(options.scheduler_port,
+                   Number("DMLC_PS_ROOT_PORT", is_scheduler ? 0 : 1, 65535));
+  const char* rank = role == "worker" ? "DMLC_WORKER_ID" : "DMLC_SERVER_ID";
+  if (is_scheduler) {
+    ASSIGN_OR_RETURN(options.num_workers, Number("DMLC_NUM_WORKER", 1, kMaxNodes));
+    ASSIGN_OR_RETURN(options.num_servers, Number("DMLC_NUM_SERVER", 1, kMaxNodes));
+  } else if (!Variable(rank).empty()) {
+    ASSIGN_OR_RETURN(options.rank, Number(rank, 0, kMaxNodes - 1));
+  }
+  options.node_host = Variable("DMLC_NODE_HOST");
+  options.interface = Variable("DMLC_INTERFACE");
+  options.launched = !Variable("LOCKSTEP_LAUNCHED").empty();
+  options.host_label = Variable("LOCKSTEP_HOST");
+  ASSIGN_OR_RETURN(options.secret, SecretFromEnvironment());
+  return options;
+}
+
 int NodeMain(std::string_view role, int argc, char** argv,
              absl::StatusOr<int> (*run)(const NodeOptions&)) {
   InitProgram(argv[0]);
+  KeepFreedMemory();
   const std::vector<std::string> words(argv + 1, argv + argc);
   const absl::StatusOr<int> exit_status = RunNode(role, words, run);
   return exit_status.ok() ? *exit_status : ReportAndExitStatus(exit_status.status());

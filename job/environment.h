@@ -31,6 +31,9 @@ std::string Variable(const char* name);
 
 absl::StatusOr<std::string> SecretFromEnvironment();
 
+// Reads the environment, and the flags that have been parsed.
+absl::StatusOr<NodeOptions> ReadNodeOptions(std::string_view role);
+
 // The whole of a node's main(): reads flags and environment once, calls `run`, and returns the exit
 // status. `role` is "scheduler", "server" or "worker".
 int NodeMain(std::string_view role, int argc, char** argv,

@@ -61,7 +61,8 @@ std::vector<std::string> JobFlagNames() {
   std::vector<std::string> names;
   for (int i = 0; i < proto::Job::descriptor()->field_count(); ++i) {
     const Field* field = proto::Job::descriptor()->field(i);
-    if (field->number() != proto::Job::kGivenFieldNumber) names.emplace_back(field->name());
+    if (field->name() != "given" && field->name() != "num_shards")
+      names.emplace_back(field->name());
   }
   return names;
 }

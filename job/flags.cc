@@ -76,13 +76,14 @@ DEFINE_int32(slices, 0,
 DEFINE_int32(num_epochs, 5, "Passes over the training data.");
 DEFINE_uint64(seed, 0, "Decides the initial weights, the shuffling and all other randomness.");
 
-DEFINE_string(optimizer, "sgd", "sgd, nag, adam or adamw, with PyTorch's formulas.");
+DEFINE_string(optimizer, "sgd", "sgd, nag, adam, adamw or adagrad, with PyTorch's formulas.");
 DEFINE_double(lr, 0.001, "The learning rate, for the mean gradient of the global batch.");
 DEFINE_double(mom, 0, "Momentum, for sgd and nag.");
 DEFINE_double(wd, 0, "Weight decay.");
 DEFINE_double(beta1, 0.9, "Adam's decay of the mean gradient.");
 DEFINE_double(beta2, 0.999, "Adam's decay of the mean squared gradient.");
-DEFINE_double(epsilon, 1e-8, "What Adam adds to its denominator.");
+DEFINE_double(epsilon, 1e-8,
+              "What Adam and Adagrad add to their denominator. Adagrad's default is 1e-10.");
 DEFINE_string(lr_schedule, "step",
               "step: follow --lr_step_epochs. cosine: fall to 0 over the job, after the warm-up.");
 DEFINE_string(lr_step_epochs, "",
@@ -100,14 +101,26 @@ DEFINE_bool(fast_math, false,
             "On GPUs, allow TF32 and algorithms whose results vary from run to run.");
 DEFINE_int32(threads, 0, "Compute threads a worker. 0 shares each host's cores among its workers.");
 DEFINE_string(kv_store, "dist_sync",
-              "dist_sync, or one of MXNet's other names for a synchronous store.");
+              "dist_sync, dist_async, or one of MXNet's other names for a synchronous store.");
+DEFINE_int32(max_staleness, 4,
+             "With dist_async: the most updates that a worker's weights may lack.");
+DEFINE_string(gc_type, "none", "How gradients are compressed: none, fp16, bf16 or 2bit.");
+DEFINE_double(gc_threshold, 0.5, "With 2bit: the size of the values that are sent.");
 DEFINE_string(transport, "auto", "auto: shared memory within a host, else TCP. tcp: always TCP.");
 DEFINE_bool(encrypt, false, "Encrypt tensors on the network too. Control messages always are.");
 DEFINE_double(node_timeout, 30, "Seconds of silence after which a node counts as lost.");
 DEFINE_double(start_timeout, 0,
               "Seconds that nodes get to register. 0 means 4 times --node_timeout.");
 DEFINE_double(step_timeout, 3600,
-              "Seconds that the job may go without progress while all nodes live.");
+              "Seconds without progress after which a worker that is still busy is dropped, or "
+              "else the job ends.");
+DEFINE_int32(max_restarts, 3, "How often the launcher starts each lost node again.");
 
 DEFINE_string(out, "", "The run's folder. By default a new one under runs/.");
+DEFINE_bool(resume, false,
+            "Go on from the last checkpoint in --out. Flags that are left out stay as they were.");
+DEFINE_int64(checkpoint_steps, 0,
+             "Steps between checkpoints. 0 means at epochs' ends, and every three minutes.");
+DEFINE_bool(trace, false,
+            "Write a timeline of all nodes, which Perfetto opens, to trace.json in --out.");
 DEFINE_int32(disp_batches, 20, "Steps between two lines of the log.");

@@ -53,6 +53,7 @@ absl::StatusOr<proto::Job> JobFromFlags() {
   }
   RETURN_IF_ERROR(CheckJob(job));
   RETURN_IF_ERROR(ResolveNetwork(job));
+  if (job.optimizer() == proto::Job::adagrad && !WasGiven(job, "epsilon")) job.set_epsilon(1e-10);
   return job;
 }
 
@@ -67,6 +68,7 @@ std::vector<std::string> JobFlagsOf(const CommandLine& line) {
 
 absl::Status FitToWorkers(int num_workers, proto::Job& job) {
   if (UsesSample(job)) UseSampleOptimizer(job);
+  job.set_num_shards(IsSharded(job.data_train()) || IsSharded(job.data_val()) ? num_workers : 1);
   if (job.slices() == 0) {  // For now. Workers with several GPUs will get more.
     job.set_slices(num_workers);
     job.mutable_given()->erase(
@@ -93,16 +95,34 @@ absl::Status FitToWorkers(int num_workers, proto::Job& job) {
   return absl::OkStatus();
 }
 
+absl::Status AdoptFlags(const proto::Job& from, proto::Job& job) {
+  for (const std::string& flag : JobFlagNames()) {
+    if (!WasGiven(from, flag)) continue;
+    RETURN_IF_ERROR(SetField(flag, FieldText(from, flag), job));
+    if (flag == "global_batch_size")
+      job.mutable_given()->erase(
+          std::remove(job.mutable_given()->begin(), job.mutable_given()->end(), "batch_size"),
+          job.mutable_given()->end());
+    if (!WasGiven(job, flag)) job.add_given(flag);
+  }
+  return CheckJob(job);
+}
+
+bool ShapesWeights(std::string_view flag) {
+  static const std::set<std::string_view> kOthers = {
+      "batch_size", "checkpoint_steps", "data_nthreads", "disp_batches", "encrypt",    "gpus",
+      "kv_store",   "max_restarts",     "network",       "node_timeout", "num_layers", "out",
+      "resume",     "start_timeout",    "step_timeout",  "trace",        "transport"};
+  return !kOthers.contains(flag);
+}
+
 std::vector<std::string> ReproducingFlags(const proto::Job& job) {
   const std::set<std::string> always = {"model", "global_batch_size", "slices", "threads",
                                         "seed",  "num_epochs"};
-  const std::set<std::string> never = {
-      "batch_size",    "data_nthreads", "disp_batches", "encrypt",    "gpus",
-      "kv_store",      "network",       "node_timeout", "num_layers", "out",
-      "start_timeout", "step_timeout",  "transport"};
+
   std::vector<std::string> flags;
   for (const std::string& name : JobFlagNames()) {
-    if (always.contains(name) || (WasGiven(job, name) && !never.contains(name))) {
+    if (always.contains(name) || (WasGiven(job, name) && ShapesWeights(name))) {
       flags.push_back(absl::StrCat("--", name, "=", FieldText(job, name)));
     }
   }

@@ -27,6 +27,12 @@ std::vector<std::string> JobFlagsOf(const CommandLine& line);
 // Fills in the slices and the global batch for `num_workers`, or says why they cannot work.
 absl::Status FitToWorkers(int num_workers, proto::Job& job);
 
+// Gives `job` the flags that `from` was given, and checks the result.
+absl::Status AdoptFlags(const proto::Job& from, proto::Job& job);
+
+// False for a flag that only says how the job is run, or that another flag stands for.
+bool ShapesWeights(std::string_view flag);
+
 // Flags that give the same weights again, with any number of workers and servers.
 std::vector<std::string> ReproducingFlags(const proto::Job& job);
 
@@ -38,6 +44,17 @@ bool IsSharded(std::string_view path);
 std::string ShardPath(std::string_view path, int rank);
 inline bool UsesSample(const proto::Job& job) {
   return job.data_train().empty() && !job.benchmark();
+}
+
+// The most updates that the weights of a step may lack.
+inline int Staleness(const proto::Job& job) {
+  return job.kv_store() == "dist_async" ? job.max_staleness() : 0;
+}
+
+// The arrays of state that the optimizer keeps beside each weight.
+inline int NumMoments(const proto::Job& job) {
+  if (job.optimizer() == proto::Job::adam || job.optimizer() == proto::Job::adamw) return 2;
+  return job.optimizer() == proto::Job::adagrad || job.mom() != 0 ? 1 : 0;
 }
 
 inline absl::Duration NodeTimeout(const proto::Job& job) {

@@ -32,6 +32,10 @@ bool HoldsResults(const std::string& folder) {
   for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
     if (entry.path().filename().string().starts_with(kEventsFilePrefix)) return true;
   }
+  // The checkpoint of step 0 holds nothing that training has made.
+  for (const auto& entry : std::filesystem::directory_iterator(CheckpointsFolder(folder), error)) {
+    if (Exists(ModelPath(entry.path()))) return true;
+  }
   return Exists(MetricsPath(folder)) || Exists(ModelPath(folder));
 }
 
@@ -41,11 +45,14 @@ absl::Status AsBadOut(const absl::Status& status) {
 
 }  // namespace
 
-absl::StatusOr<RunFolderClaim> RunFolderClaim::Make(const std::string& out) {
+absl::StatusOr<RunFolderClaim> RunFolderClaim::Make(const std::string& out, bool resume) {
   const absl::StatusOr<std::string> folder = out.empty() ? MakeNewFolder() : out;
   RETURN_IF_ERROR(AsBadOut(folder.status()));
-  if (HoldsResults(*folder))
-    return BadInput("--out=", *folder, " holds another run; choose another folder");
+  if (!resume && HoldsResults(*folder)) {
+    return BadInput("--out=", *folder, " holds another run",
+                    IsHeld(*folder) ? ", which is under way; choose another folder"
+                                    : "; choose another folder, or go on with --resume");
+  }
   RETURN_IF_ERROR(AsBadOut(MakeFolders(LogsFolder(*folder))));
   RunFolderClaim claim;
   claim.folder_ = *folder;

@@ -12,9 +12,10 @@ namespace lockstep {
 // The right to write a run's folder, held for as long as this object lives.
 class RunFolderClaim {
  public:
-  // Makes `out`, or a new folder under runs/ if that is empty. Refuses one that holds another run's
-  // results or that a live job has claimed. The logs of a job that never started are no obstacle.
-  static absl::StatusOr<RunFolderClaim> Make(const std::string& out);
+  // Makes `out`, or a new folder under runs/ if that is empty. Refuses one that a live job has
+  // claimed or, unless to `resume`, one that holds results. The logs of a job that never started
+  // are no obstacle.
+  static absl::StatusOr<RunFolderClaim> Make(const std::string& out, bool resume);
 
   static bool IsHeld(const std::string& folder);
 
@@ -26,6 +27,7 @@ class RunFolderClaim {
 };
 
 inline std::string LogsFolder(const std::string& folder) { return folder + "/logs"; }
+inline std::string CheckpointsFolder(const std::string& folder) { return folder + "/checkpoints"; }
 inline std::string MetricsPath(const std::string& folder) { return folder + "/metrics.jsonl"; }
 inline std::string ModelPath(const std::string& folder) { return folder + "/model.safetensors"; }
 inline constexpr std::string_view kEventsFilePrefix = "events.out.tfevents.";

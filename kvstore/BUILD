@@ -1,4 +1,6 @@
 package(default_visibility = [
+    "//checkpoint:__pkg__",
+    "//client:__pkg__",
     "//feed:__pkg__",
     "//scheduler:__pkg__",
     "//server:__pkg__",
@@ -26,7 +28,10 @@ cc_library(
 cc_library(
     name = "layout",
     srcs = ["layout.cc"],
-    hdrs = ["layout.h"],
+    hdrs = [
+        "key_layout.h",
+        "layout.h",
+    ],
     deps = [
         "//base",
         "//proto:tensor",
@@ -44,23 +49,55 @@ cc_library(
 )
 
 cc_library(
+    name = "compression",
+    srcs = ["compression.cc"],
+    hdrs = ["compression.h"],
+    copts = ["-O3"],
+    deps = [
+        "//base",
+        "//proto:tensor",
+        "@conda//:highway",
+    ],
+)
+
+cc_library(
+    name = "meter",
+    srcs = ["meter.cc"],
+    hdrs = ["meter.h"],
+    deps = [
+        "//base:host",
+        "//proto:control",
+    ],
+)
+
+cc_library(
     name = "client",
     srcs = [
         "client.cc",
         "client_core.cc",
+        "control_thread.cc",
+        "row_list.cc",
+        "server_links.cc",
     ],
     hdrs = [
         "client.h",
         "client_core.h",
+        "control_thread.h",
+        "row_list.h",
+        "server_links.h",
     ],
     visibility = [
+        "//client:__pkg__",
         "//tests:__subpackages__",
         "//tools:__subpackages__",
         "//worker:__pkg__",
     ],
     deps = [
+        ":compression",
+        ":meter",
         ":plan",
         ":tensor_socket",
+        "//net:scheduler_link",
         "//proto:exchange",
     ],
 )

@@ -1,70 +1,75 @@
 #pragma once
 
+#include <deque>
+#include <map>
 #include <memory>
 #include <optional>
-#include <span>
-#include <vector>
 
 #include "kvstore/client_core.h"
-#include "net/shared_memory.h"
-#include "net/socket.h"
-#include "proto/control.pb.h"
-#include "proto/exchange.pb.h"
+#include "kvstore/compression.h"
+#include "kvstore/server_links.h"
 
 namespace lockstep {
 
-// A worker's connections to the servers. Sending does not block: ZeroMQ's thread moves the bytes
-// while the caller computes. It belongs to one thread, which calls Pump now and then.
+// The pushes and pulls of a worker that follows plans. It belongs to one thread, which calls Pump
+// now and then. Its waits fail as ServerLinks::Wait does.
 class Client {
  public:
-  // Greets every server, and shares memory with those on this host. `layout` must outlive it.
-  static absl::StatusOr<std::unique_ptr<Client>> Connect(Network& network, const Layout& layout,
-                                                         const proto::Setup& setup, int rank,
-                                                         const std::string& scheduler_address);
+  // `layout` must outlive it.
+  static absl::StatusOr<std::unique_ptr<Client>> Make(const ServerLinks::Worker& worker,
+                                                      const Layout& layout, const proto::Job& job,
+                                                      int num_slices);
 
-  const proto::SetUp& report() const { return report_; }
-  const ClientCore& state() const { return *core_; }
-  int num_servers() const { return static_cast<int>(servers_.size()); }
-  int64_t dropped_messages() const { return dropped_messages_; }
-  int64_t tcp_bytes() const { return tcp_bytes_; }
+  // Leaves the servers of any earlier setup, and tells the scheduler when it has met the new ones.
+  absl::Status Connect(const proto::Setup& setup);
+  // Drops all that is under way. What follows belongs to `plan`.
+  void Follow(const proto::Plan& plan);
 
-  // Where to write `node`'s gradient, laid out like the weights. It is free again once the pull
-  // that was under way during its pushes is complete.
+  // Starts to pull `version`, unless that is under way.
+  absl::Status Pull(int64_t version);
+  // Valid until the next pull starts.
+  absl::StatusOr<std::span<const float>> AwaitChunk(int chunk);
+  absl::Status AwaitPull();
+  // Fills `rows` with those of `ids`, which lie within the table.
+  absl::Status PullRows(int table, std::span<const int64_t> ids, int64_t version,
+                        std::span<float> rows);
+
+  // Call it when the pull is complete and its chunks have been read. It opens that step, and frees
+  // the gradient buffers.
+  void BeginPushes();
+  // Where to write `node`'s gradient, laid out like the weights.
   std::span<float> GradientOf(TreeNode node) const;
-
-  // See ClientCore.
-  void StartPull(int64_t version);
-  void Offer(int chunk, TreeNode node) { core_->Offer(chunk, node); }
+  void Offer(proto::Exchange::Push push);
+  // Part of the next push of kRowsChunk. Each slice makes one, even if it has no rows.
+  void PushRows(int table, std::span<const int64_t> ids, std::span<const float> gradients);
 
   // Takes in what has arrived and sends what has credit.
   void Pump();
-
-  // Pumps after something has arrived, `wake_fd` has become readable or `timeout` has passed. Fails
-  // if the connection to a server is lost.
-  absl::Status Wait(int wake_fd, absl::Duration timeout);
+  void Flush() {
+    if (core_->has_queued_pushes()) Pump();
+  }
+  // Keeps the connections going for up to `timeout`.
+  absl::Status Idle(absl::Duration timeout);
 
  private:
-  struct Server {
-    std::string name;
-    Socket socket;
-    Bytes memory;  // Empty unless the server shares it.
-  };
+  Client(const ServerLinks::Worker& worker, const Layout& layout, const proto::Job& job,
+         Segment gradients);
 
-  Client(const Layout& layout, Segment gradients)
-      : layout_(layout), gradients_(std::move(gradients)) {}
+  void SendPull(proto::Exchange pull);
+  void SendPush(proto::Exchange message);
+  absl::Status AwaitServer(int server, absl::FunctionRef<bool()> done);
 
-  absl::Status Greet(const proto::Setup& setup, int rank);
-  void Take(int server, const proto::Exchange& message, const Bytes& payload);
-  void Send(int server, const proto::Exchange& message, const Bytes& payload = {});
-
+  const ServerLinks::Worker worker_;
   const Layout& layout_;
+  const int staleness_;
+  const Compressor compressor_;
   const Segment gradients_;
-  std::vector<Server> servers_;
+  std::map<std::pair<int, int>, std::vector<float>> residuals_;  // By first slice and chunk.
+  std::unique_ptr<ServerLinks> links_;
+  std::vector<int> ranks_;  // Of the servers.
+  std::vector<int> credit_rounds_;
   std::optional<ClientCore> core_;
-  proto::SetUp report_;
-  absl::Status send_status_;
-  int64_t dropped_messages_ = 0;
-  int64_t tcp_bytes_ = 0;
+  std::vector<std::deque<Bytes>> row_answers_;  // By server.
 };
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <vector>
@@ -18,11 +19,37 @@ inline double MetricValue(const proto::TensorSpec& metric, double sum, int64_t s
   return metric.report_root() ? std::sqrt(mean) : mean;
 }
 
+// Adds `metric` to the entry of its name, which it makes unless there are too many.
+inline void AddMetric(const proto::Metric& metric,
+                      google::protobuf::RepeatedPtrField<proto::Metric>& metrics) {
+  constexpr int kMostMetrics = 256;
+  const auto same = std::ranges::find(metrics, metric.name(), &proto::Metric::name);
+  if (same != metrics.end()) {
+    same->set_sum(same->sum() + metric.sum());
+    same->set_count(same->count() + metric.count());
+  } else if (metrics.size() < kMostMetrics) {
+    *metrics.Add() = metric;
+  }
+}
+
+// Tables are dealt out to the servers in blocks of this many rows.
+inline int64_t BlockRows(int64_t width) { return std::max<int64_t>(1, (1 << 16) / width); }
+inline int ServerOfRow(int64_t row, int64_t width, int num_servers) {
+  return static_cast<int>(row / BlockRows(width) % num_servers);
+}
+absl::Status CheckTable(const proto::TensorSpec& table);
+
+// The number by which a push names a server's share of all tables.
+inline constexpr int kRowsChunk = -1;
+
 // Where a model's tensors lie in one array of floats, and how that array is cut into chunks.
 //
 // Metrics come first, then running statistics, then weights in the order of the forward pass. So
 // the backward pass fills the array from its end, and chunk 0, which holds all metrics, is the last
 // to leave. Boundaries depend on the model alone.
+//
+// Tables lie outside the array. Loading and saving go by blocks: the chunks, and then runs of each
+// table's rows.
 class Layout {
  public:
   static constexpr int64_t kAlignValues = 16;
@@ -52,8 +79,24 @@ class Layout {
   }
   size_t ChunkBytes(int chunk) const { return ChunkRange(chunk).size() * sizeof(float); }
 
-  // The gaps between the parts are padding, which is always 0.
-  std::vector<Part> PartsOf(int chunk) const;
+  // The gaps between a chunk's parts are padding, which is always 0. A table's block is one part.
+  std::vector<Part> PartsOf(int block) const;
+  // The values at the start of `chunk` that are metrics or statistics.
+  int64_t ValuesBeforeWeights(int chunk) const {
+    return std::clamp<int64_t>(first_weight_ - ChunkRange(chunk).begin, 0,
+                               ChunkRange(chunk).size());
+  }
+
+  // The tensors that are tables.
+  Range tables() const {
+    return {std::ssize(ranges_) - std::ssize(table_blocks_), std::ssize(ranges_)};
+  }
+  int num_blocks() const { return num_blocks_; }
+  int BlockOfRow(int table, int64_t row) const;
+  int64_t BlockValues(int block) const {
+    return IsChunk(block) ? ChunkRange(block).size() : PartsOf(block)[0].size;
+  }
+  int ServerOfBlock(int block, int num_servers) const;
 
   // Chunks are of one size, so dealing them out in turn spreads the bytes evenly, and with them
   // each stretch of the backward pass.
@@ -66,6 +109,9 @@ class Layout {
   int num_metrics_ = 0;
   int64_t total_values_ = 0;
   int64_t chunk_values_ = 0;
+  int64_t first_weight_ = 0;
+  std::vector<int> table_blocks_;  // The first of each table.
+  int num_blocks_ = 0;
 };
 
 }  // namespace lockstep

@@ -102,7 +102,7 @@ std::vector<int64_t> TakenBefore(const Plan& plan, int64_t index) {
 Plan TrainingPlan(const Job& job, int num_workers, const std::vector<int64_t>& shard_samples,
                   int epoch) {
   Plan plan;
-  plan.set_generation(1);
+
   plan.set_epoch(epoch);
   plan.set_global_batch_size(job.global_batch_size());
   plan.mutable_shard_samples()->Assign(shard_samples.begin(), shard_samples.end());
@@ -129,10 +129,25 @@ Plan ValidationPlan(const Plan& training, const std::vector<int64_t>& shard_samp
   return plan;
 }
 
-absl::Status CheckPlan(const Plan& plan, int num_workers) {
+Plan StreamedPlan(int num_streams) {
+  // Endless shards of one sample a step, so that no slice is empty.
+  Job job;
+  job.set_global_batch_size(num_streams);
+  job.set_slices(num_streams);
+  job.set_uneven(Job::wrap);
+  Plan plan = TrainingPlan(job, num_streams, std::vector(num_streams, kMaxShardSamples), 0);
+  plan.set_streamed(true);
+  return plan;
+}
+
+Range SlicesOfShard(const Plan& plan, int shard) {
+  return EvenPart(plan.slice_workers_size(), plan.shard_samples_size(), shard);
+}
+
+absl::Status CheckPlan(const Plan& plan) {
   const int shards = plan.shard_samples_size();
   const auto is_size = [](int64_t samples) { return samples >= 0 && samples <= kMaxShardSamples; };
-  const auto is_worker = [&](int worker) { return worker >= 0 && worker < num_workers; };
+  const auto is_worker = [&](int worker) { return worker >= (plan.validation() ? -1 : 0); };
   const bool sound =
       shards >= 1 && shards <= plan.slice_workers_size() && Job::Uneven_IsValid(plan.uneven()) &&
       plan.global_batch_size() >= (plan.uneven() == Job::balance ? 1 : shards) &&
@@ -149,8 +164,7 @@ std::vector<Slice> SlicesOfStep(const Plan& plan, int64_t index) {
   const std::vector<int64_t> ends = TakenBefore(plan, index + 1);
   std::vector<Slice> slices;
   for (int shard = 0; shard < plan.shard_samples_size(); ++shard) {
-    const int64_t count =
-        EvenPart(plan.slice_workers_size(), plan.shard_samples_size(), shard).size();
+    const int64_t count = SlicesOfShard(plan, shard).size();
     for (int64_t i = 0; i < count; ++i) {
       const Range part = EvenPart(ends[shard] - begins[shard], count, i);
       slices.push_back({shard, {begins[shard] + part.begin, begins[shard] + part.end}});
@@ -190,8 +204,7 @@ int64_t LargestSlice(const Plan& plan) {
     const int64_t taken = SamplesTaken(plan, shard);
     const int64_t quota =
         IsBalanced(plan) ? CeilDiv(taken, plan.budget()) : std::min(taken, ShardBatch(plan, shard));
-    const int64_t slices =
-        EvenPart(plan.slice_workers_size(), plan.shard_samples_size(), shard).size();
+    const int64_t slices = SlicesOfShard(plan, shard).size();
     largest = std::max(largest, CeilDiv(quota, slices));
   }
   return largest;

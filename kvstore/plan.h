@@ -20,8 +20,16 @@ proto::Plan TrainingPlan(const proto::Job& job, int num_workers,
 // The plan that evaluates every validation sample once, on the weights that `training` ends with.
 proto::Plan ValidationPlan(const proto::Plan& training, const std::vector<int64_t>& shard_samples);
 
+// A pass over streams of unknown length, one for each of `num_streams` slices.
+proto::Plan StreamedPlan(int num_streams);
+
+// The slices that read `shard`.
+Range SlicesOfShard(const proto::Plan& plan, int shard);
+
 // Everything below needs a plan that passes this.
-absl::Status CheckPlan(const proto::Plan& plan, int num_workers);
+absl::Status CheckPlan(const proto::Plan& plan);
+
+inline int64_t EndStep(const proto::Plan& plan) { return plan.first_step() + plan.budget(); }
 
 // The samples of one slice in one step.
 struct Slice {

@@ -42,7 +42,9 @@ bool IsFinite(const StoredTensor& tensor) {
   return true;
 }
 
-void Draw(const TensorSpec& tensor, uint64_t seed, int64_t first, std::span<float> values) {
+}  // namespace
+
+void DrawValues(const TensorSpec& tensor, uint64_t seed, int64_t first, std::span<float> values) {
   const Random random = Random(seed).For("weights").For(tensor.name());
   for (size_t i = 0; i < values.size(); ++i) {
     if (tensor.has_uniform_bound()) {
@@ -54,8 +56,6 @@ void Draw(const TensorSpec& tensor, uint64_t seed, int64_t first, std::span<floa
     }
   }
 }
-
-}  // namespace
 
 absl::StatusOr<StoredTensors> ReadWeightsFile(const std::string& path) {
   ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
@@ -108,17 +108,23 @@ absl::StatusOr<std::vector<std::string>> FitWeights(const TensorSpecs& model, bo
   return notes;
 }
 
-std::vector<float> StartingChunk(const Layout& layout, int chunk, uint64_t seed,
-                                 const StoredTensors& stored) {
-  std::vector<float> values(layout.ChunkRange(chunk).size());
-  for (const Layout::Part& part : layout.PartsOf(chunk)) {
+std::vector<float> StartingBlock(const Layout& layout, int block, uint64_t seed,
+                                 const StoredTensors& stored, int moments) {
+  const int64_t size = layout.BlockValues(block);
+  std::vector<float> values(size * (1 + moments));
+  for (const Layout::Part& part : layout.PartsOf(block)) {
     const TensorSpec& spec = layout.tensors()[part.tensor];
     if (spec.kind() == TensorSpec::METRIC) continue;
     const std::span<float> into = std::span(values).subspan(part.in_chunk, part.size);
     if (const auto tensor = stored.find(spec.name()); tensor != stored.end()) {
       tensor->second.Read(part.in_tensor, into);
     } else {
-      Draw(spec, seed, part.in_tensor, into);
+      DrawValues(spec, seed, part.in_tensor, into);
+    }
+    for (int moment = 1; moment <= moments; ++moment) {
+      if (const auto tensor = stored.find(MomentName(spec.name(), moment)); tensor != stored.end())
+        tensor->second.Read(part.in_tensor,
+                            std::span(values).subspan(moment * size + part.in_chunk, part.size));
     }
   }
   return values;

@@ -17,6 +17,11 @@ inline SocketOptions TensorSocketOptions(const proto::Job& job) {
           .dead_link_timeout = absl::Seconds(job.node_timeout())};
 }
 
+// An asynchronous server writes weights while workers read them, so it sends copies.
+inline bool SharesMemory(const proto::Job& job) {
+  return job.transport() != proto::Job::tcp && job.kv_store() != "dist_async";
+}
+
 // The chunk that a peer says is at `offset` of its memory. Empty or short if that cannot be.
 inline Bytes SharedChunk(const Bytes& memory, uint64_t offset, size_t bytes) {
   return offset <= memory.size() && offset % sizeof(float) == 0 ? memory.Part(offset, bytes)

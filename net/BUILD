@@ -1,4 +1,5 @@
 package(default_visibility = [
+    "//client:__pkg__",
     "//kvstore:__pkg__",
     "//scheduler:__pkg__",
     "//server:__pkg__",
@@ -25,6 +26,7 @@ cc_library(
     hdrs = [
         "address.h",
         "secret.h",
+        "session.h",
         "shared_memory.h",
         "socket.h",
         "uplink.h",

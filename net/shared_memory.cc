@@ -113,6 +113,11 @@ absl::StatusOr<Segment> Segment::Make(size_t bytes, bool shared) {
   return segment;
 }
 
+absl::StatusOr<Segment> Segment::MakeUpTo(size_t bytes, bool shared) {
+  absl::StatusOr<Segment> segment = Make(bytes, shared);
+  return segment.ok() || bytes < (1 << 24) ? std::move(segment) : MakeUpTo(bytes / 4, shared);
+}
+
 absl::StatusOr<MemoryOffer> MemoryOffer::Make(const std::string& name, const Segment& segment) {
   MemoryOffer offer;
   offer.connection_ = Descriptor(socket(AF_UNIX, kSocketType, 0));

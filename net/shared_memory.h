@@ -22,6 +22,8 @@ class Segment {
  public:
   // If `shared` memory cannot be had, the segment is private and `why_private` says why.
   static absl::StatusOr<Segment> Make(size_t bytes, bool shared);
+  // As much of `bytes` as the process's limits allow.
+  static absl::StatusOr<Segment> MakeUpTo(size_t bytes, bool shared);
 
   std::span<float> floats() const {
     return {static_cast<float*>(memory_.get()), size_ / sizeof(float)};

@@ -2,14 +2,19 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
+#include <deque>
+#include <map>
 #include <thread>
 #include <zmq.hpp>
 #include <zmq_addon.hpp>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "base/clock.h"
 #include "net/address.h"
 #include "net/secret.h"
+#include "net/session.h"
 
 namespace lockstep {
 namespace {
@@ -77,6 +82,16 @@ Bytes PayloadOf(zmq::message_t frame) {
   return Bytes::Own(std::vector<char>(bytes, bytes + owner->size()));
 }
 
+struct Body {
+  std::string header;
+  Bytes payload;
+};
+
+struct Peer {
+  Session<Body> session;
+  absl::Time away_since = absl::InfiniteFuture();
+};
+
 // ZeroMQ calls it on its own thread.
 void ReleasePayload(void* /*data*/, void* owner) { delete static_cast<Bytes*>(owner); }
 
@@ -109,12 +124,15 @@ struct Socket::State {
   State(Network::State& network, zmq::socket_type type, const std::string& address,
         const SocketOptions& options)
       : listens(type == zmq::socket_type::router),
+        queue_messages(options.queue_messages),
         socket(network.context, type),
         events(network.context, zmq::socket_type::pair) {
     socket.set(option::linger, kLingerMilliseconds);
     socket.set(option::ipv6, address.empty() || absl::StrContains(address, ':'));
     socket.set(option::maxmsgsize, options.max_frame_bytes);
-    socket.set(option::sndhwm, options.queue_messages);
+    socket.set(option::sndhwm, 0);  // The session has the bound.
+    socket.set(option::reconnect_ivl, 20);
+    socket.set(option::reconnect_ivl_max, 200);
     socket.set(option::rcvhwm, options.queue_messages);
     if (options.dead_link_timeout != absl::InfiniteDuration()) {
       socket.set(option::tcp_maxrt, Milliseconds(options.dead_link_timeout));
@@ -139,19 +157,68 @@ struct Socket::State {
       const auto kind = LoadUnaligned<uint16_t>(event[0].data<char>());
       if (kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
         ++counts.handshakes;
+        closed_at = absl::InfiniteFuture();
+        if (!listens && counts.disconnects > 0) PeerNamed("").session.Reconnected(WireTo(""));
       } else if (kind != ZMQ_EVENT_DISCONNECTED) {
         ++counts.refusals;
       } else if (counts.handshakes > 0) {
         ++counts.disconnects;
+        closed_at = std::min(closed_at, MonotonicNow());
       }
     }
   }
 
+  Peer& PeerNamed(std::string_view name) {
+    auto entry = peers.find(name);
+    if (entry == peers.end())
+      entry = peers.emplace(name, Peer{Session<Body>(queue_messages)}).first;
+    return entry->second;
+  }
+
+  Session<Body>::Wire WireTo(std::string_view name) {
+    return [this, name](Stamp stamp, const Body& body) {
+      zmq::message_t frame(sizeof stamp + body.header.size());
+      std::memcpy(frame.data(), &stamp, sizeof stamp);
+      body.header.copy(frame.data<char>() + sizeof stamp, body.header.size());
+      // ZeroMQ takes or refuses a message at its first frame.
+      int error = listens ? SendFrame(socket, zmq::message_t(name), /*more=*/true) : 0;
+      if (error == 0) error = SendFrame(socket, std::move(frame), !body.payload.empty());
+      if (error == 0 && !body.payload.empty())
+        SendFrame(socket, FrameOf(body.payload), /*more=*/false);
+      absl::Time& away_since = PeerNamed(name).away_since;
+      away_since = error == 0 ? absl::InfiniteFuture() : std::min(away_since, MonotonicNow());
+    };
+  }
+
+  // Gives the next message on the wire to its session. Returns false if there is none.
+  bool TakeFromWire() {
+    const size_t first = listens ? 1 : 0;
+    std::array<zmq::message_t, 3> frames;
+    const size_t count = ReceiveFrames(socket, frames);
+    if (count == 0) return false;
+    if (count <= first || count > first + 2 || frames[first].size() < sizeof(Stamp)) {
+      ++counts.malformed;
+      return true;
+    }
+    const std::string_view name = listens ? frames[0].to_string_view() : "";
+    const auto stamp = LoadUnaligned<Stamp>(frames[first].data<char>());
+    if (stamp.received > 0 && !peers.contains(name)) return true;  // Forgotten, or another's.
+    Body body = {std::string(frames[first].to_string_view().substr(sizeof stamp)),
+                 count == first + 2 ? PayloadOf(std::move(frames[first + 1])) : Bytes()};
+    for (Body& due : PeerNamed(name).session.Take(stamp, std::move(body), WireTo(name)))
+      arrived.emplace_back(name, std::move(due));
+    return true;
+  }
+
   const bool listens;
+  const int queue_messages;
   zmq::socket_t socket;
   zmq::socket_t events;
   int port = 0;
   Counts counts;
+  absl::Time closed_at = absl::InfiniteFuture();
+  std::map<std::string, Peer, std::less<>> peers;
+  std::deque<std::pair<std::string, Body>> arrived;
 };
 
 absl::StatusOr<Socket> Socket::Listen(Network& network, const std::string& address, int port,
@@ -162,6 +229,7 @@ absl::StatusOr<Socket> Socket::Listen(Network& network, const std::string& addre
         std::make_unique<State>(*network.state_, zmq::socket_type::router, address, options);
     zmq::socket_t& socket = state->socket;
     socket.set(option::router_mandatory, true);
+    socket.set(option::router_handover, true);
     socket.set(option::backlog, 4096);
     socket.set(option::zap_domain, "lockstep");
     if (options.encrypt) {
@@ -195,6 +263,7 @@ absl::StatusOr<Socket> Socket::Connect(Network& network, const std::string& addr
       socket.set(option::plain_username, "lockstep");
       socket.set(option::plain_password, keys.password);
     }
+    socket.set(option::routing_id, NewToken().substr(0, 24));  // The same after a reconnection.
     socket.connect("tcp://" + Endpoint(address, port));
     state->port = port;
     return Socket(std::move(state));
@@ -212,30 +281,33 @@ int Socket::port() const { return state_->port; }
 
 SendResult Socket::Send(std::string_view peer, const google::protobuf::MessageLite& header,
                         const Bytes& payload) {
-  zmq::socket_t& socket = state_->socket;
-  zmq::message_t frame(header.ByteSizeLong());
-  header.SerializeWithCachedSizesToArray(frame.data<uint8_t>());
-  // ZeroMQ takes or refuses a message at its first frame.
-  int error = state_->listens ? SendFrame(socket, zmq::message_t(peer), /*more=*/true) : 0;
-  if (error == 0) error = SendFrame(socket, std::move(frame), !payload.empty());
-  if (error == 0 && !payload.empty()) error = SendFrame(socket, FrameOf(payload), /*more=*/false);
-  if (error == 0) return SendResult::kQueued;
-  return error == EAGAIN ? SendResult::kQueueFull : SendResult::kPeerGone;
+  if (state_->listens && !state_->peers.contains(peer)) return SendResult::kPeerGone;
+  Peer& state = state_->PeerNamed(peer);
+  const bool has_room =
+      state.session.Send({header.SerializeAsString(), payload}, state_->WireTo(peer));
+  if (state.away_since == absl::InfiniteFuture())
+    return has_room ? SendResult::kQueued : SendResult::kQueueFull;
+  return MonotonicNow() > state.away_since + kTimeToReconnect ? SendResult::kPeerGone
+                                                              : SendResult::kPeerAway;
 }
 
 std::optional<Packet> Socket::Receive(google::protobuf::MessageLite& header) {
-  const size_t first = state_->listens ? 1 : 0;
-  std::array<zmq::message_t, 3> frames;
-  while (const size_t count = ReceiveFrames(state_->socket, frames)) {
-    if (count <= first || count > first + 2 ||
-        !header.ParseFromString(frames[first].to_string_view())) {
-      ++state_->counts.malformed;
-      continue;
-    }
-    return Packet{state_->listens ? frames[0].to_string() : "",
-                  count == first + 2 ? PayloadOf(std::move(frames[first + 1])) : Bytes()};
+  while (!state_->arrived.empty() || state_->TakeFromWire()) {
+    if (state_->arrived.empty()) continue;
+    auto [peer, body] = std::move(state_->arrived.front());
+    state_->arrived.pop_front();
+    if (header.ParseFromString(body.header))
+      return Packet{std::move(peer), std::move(body.payload)};
+    ++state_->counts.malformed;
   }
   return std::nullopt;
+}
+
+void Socket::Forget(const std::string& peer) { state_->peers.erase(peer); }
+
+absl::Duration Socket::TimeClosed() {
+  state_->CountEvents();
+  return std::max(absl::ZeroDuration(), MonotonicNow() - state_->closed_at);
 }
 
 const Socket::Counts& Socket::counts() {
@@ -248,6 +320,7 @@ void Socket::Wait(std::span<Socket* const> sockets, std::span<const int> fds,
   std::vector<zmq_pollitem_t> items;
   items.reserve(2 * sockets.size() + fds.size());
   for (Socket* socket : sockets) {
+    if (!socket->state_->arrived.empty()) return;
     items.push_back({socket->state_->socket.handle(), 0, ZMQ_POLLIN, 0});
     items.push_back({socket->state_->events.handle(), 0, ZMQ_POLLIN, 0});
   }

@@ -1,5 +1,7 @@
 // ZeroMQ sockets that admit only holders of the job's secret.
 //
+// A connection that drops is made again, and loses and doubles nothing; see net/session.h.
+//
 // A message is a protobuf header and perhaps a payload, which is sent without a copy. Nothing here
 // blocks except Wait. A socket belongs to one thread at a time, and must go before its Network.
 
@@ -34,7 +36,7 @@ class Network {
 struct SocketOptions {
   bool encrypt = true;                 // CURVE. Without it, a password opens the connection.
   int64_t max_frame_bytes = 16 << 20;  // A peer that sends more is disconnected.
-  int queue_messages = 1000;           // For each peer, each way.
+  int queue_messages = 1000;           // For each peer, each way, until they are acknowledged.
   absl::Duration dead_link_timeout =
       absl::InfiniteDuration();  // For data that is not acknowledged.
 };
@@ -44,7 +46,11 @@ struct Packet {
   Bytes payload;     // Aligned for float.
 };
 
-enum class SendResult : uint8_t { kQueued, kQueueFull, kPeerGone };
+// A peer that is away gets the message if it comes back. One that is gone has had its time to.
+enum class SendResult : uint8_t { kQueued, kQueueFull, kPeerAway, kPeerGone };
+
+// How long a closed connection may take to come back.
+inline constexpr absl::Duration kTimeToReconnect = absl::Seconds(1);
 
 class Socket {
  public:
@@ -76,7 +82,12 @@ class Socket {
   // The next message whose header parses, or nothing.
   std::optional<Packet> Receive(google::protobuf::MessageLite& header);
 
+  // On a listening socket: drops what is kept for `peer`, and whatever it sends from now on.
+  void Forget(const std::string& peer);
+
   const Counts& counts();
+  // On a connecting socket: how long the connection has been closed, or zero.
+  absl::Duration TimeClosed();
 
   // Returns when a socket has a message or news of a connection, when a descriptor is readable, or
   // after `timeout`.

@@ -8,9 +8,6 @@
 namespace lockstep {
 namespace {
 
-// News of a closed connection can overtake the last messages on it.
-constexpr absl::Duration kLastWordsTime = absl::Milliseconds(100);
-
 absl::StatusOr<std::string> ListeningAddress(const std::string& host, int port,
                                              absl::Duration timeout) {
   ASSIGN_OR_RETURN(const std::vector<std::string> addresses, Resolve(host));
@@ -70,8 +67,8 @@ std::optional<Packet> Uplink::Receive(google::protobuf::MessageLite& header) {
 
 absl::Status Uplink::Check() {
   const absl::Time now = MonotonicNow();
-  if (socket_.counts().disconnects > 0) closed_at_ = std::min(closed_at_, now);
-  if (now > closed_at_ + kLastWordsTime) return Failure(name_, " has gone: its connection closed");
+  if (socket_.TimeClosed() > kTimeToReconnect)
+    return Failure(name_, " has gone: its connection closed");
   if (now > last_heard_ + silence_timeout_)
     return Failure(name_, " has been silent for ", DurationText(silence_timeout_));
   return absl::OkStatus();

@@ -48,7 +48,6 @@ class Uplink {
   absl::Duration silence_timeout_;
   absl::Time last_heard_;
   absl::Time next_heartbeat_;
-  absl::Time closed_at_ = absl::InfiniteFuture();
 };
 
 }  // namespace lockstep

@@ -52,7 +52,7 @@ absl::StatusOr<int> GraphBuilder::Find(const std::string& name) const {
 absl::StatusOr<int> GraphBuilder::AddTensor(std::string_view ending, const Shape& shape,
                                             proto::TensorSpec spec) {
   spec.set_name(absl::StrCat(current_.name, ".", ending));
-  RETURN_IF_ERROR(CheckSize(spec.name(), shape));
+  if (spec.kind() != proto::TensorSpec::TABLE) RETURN_IF_ERROR(CheckSize(spec.name(), shape));
   if (!tensor_names_.insert(spec.name()).second)
     return BadInput("another layer has the tensor ", Quoted(spec.name()));
   spec.mutable_shape()->Assign(shape.begin(), shape.end());

@@ -8,6 +8,10 @@
 namespace lockstep {
 namespace {
 
+bool IsTable(const Graph& graph, int tensor) {
+  return graph.tensors[tensor].kind() == proto::TensorSpec::TABLE;
+}
+
 int64_t PieceSamples(const Graph& graph) {
   // Activations of this size and their gradients fit a core's second-level cache, or nearly.
   constexpr int64_t kPieceValues = 1 << 19;
@@ -22,7 +26,8 @@ int64_t PieceSamples(const Graph& graph) {
     activations += traits.state_values_per_sample;
     for (const int id : node.outputs)
       activations += traits.works_in_place ? 0 : graph.values[id].size();
-    for (const int id : node.tensors) weights += NumValues(graph.tensors[id].shape());
+    for (const int id : node.tensors)
+      weights += IsTable(graph, id) ? 0 : NumValues(graph.tensors[id].shape());
   }
   const uint64_t samples = std::max(kPieceValues, kActivationsPerWeight * weights) / activations;
   return static_cast<int64_t>(std::max<uint64_t>(1, std::bit_floor(samples)));
@@ -61,6 +66,14 @@ absl::Status Executor::AllocateAll() {
     ASSIGN_OR_RETURN(pass.state,
                      Allocate(node.layer->StateValues(device_.kernels(), piece_samples_)));
     for (const int id : node.outputs) pass.outputs.push_back(values_[id]);
+    const bool looks_up = !node.tensors.empty() && IsTable(graph_, node.tensors[0]);
+    node_lookups_.push_back(looks_up ? static_cast<int>(lookups_.size()) : -1);
+    if (!looks_up) continue;
+    const auto input = std::ranges::find(graph_.inputs, node.inputs[0], &GraphInput::value);
+    Lookup& lookup = lookups_.emplace_back(node.tensors[0], input - graph_.inputs.begin(),
+                                           graph_.values[node.outputs[0]].size());
+    ASSIGN_OR_RETURN(lookup.rows, Allocate(lookup.values_per_sample * options_.max_batch));
+    ASSIGN_OR_RETURN(lookup.gradients, Allocate(lookup.values_per_sample * options_.max_batch));
   }
   if (piece_samples_ < options_.max_batch && !options_.tensor_ranges.empty()) {
     ASSIGN_OR_RETURN(piece_sums_, Allocate(options_.tensor_ranges.back().end));
@@ -116,7 +129,13 @@ absl::Status Executor::Forward(const Batch& batch, Range piece, bool training, D
       pass.tensors.push_back(tensors + options_.tensor_ranges[id].begin);
       end = std::max(end, options_.tensor_ranges[id].end);
     }
-    if (end > 0) RETURN_IF_ERROR(listener.NeedTensors(end));
+    if (node_lookups_[n] >= 0) {
+      const Lookup& lookup = lookups_[node_lookups_[n]];
+      pass.tensors = {lookup.rows + piece.begin * lookup.values_per_sample};
+      pass.tensor_sums = {lookup.gradients + piece.begin * lookup.values_per_sample};
+    } else if (end > 0) {
+      RETURN_IF_ERROR(listener.NeedTensors(end));
+    }
     node.layer->Forward(pass);
   }
   return absl::OkStatus();
@@ -132,14 +151,17 @@ absl::Status Executor::Backward(bool training, DevicePtr sums, bool accumulate,
     Pass& pass = passes_[n];
     pass.output_gradients.clear();
     pass.input_gradients.clear();
-    pass.tensor_sums.clear();
+
     for (const int buffer : step.output_gradients)
       pass.output_gradients.push_back(BufferAt(buffer));
     for (const int buffer : step.input_gradients)
       pass.input_gradients.push_back(training ? BufferAt(buffer) : DevicePtr());
-    for (const int id : node.tensors)
-      pass.tensor_sums.push_back((accumulate ? piece_sums_ : sums) +
-                                 options_.tensor_ranges[id].begin);
+    if (node_lookups_[n] < 0) {
+      pass.tensor_sums.clear();
+      for (const int id : node.tensors)
+        pass.tensor_sums.push_back((accumulate ? piece_sums_ : sums) +
+                                   options_.tensor_ranges[id].begin);
+    }
     node.layer->Backward(pass);
 
     for (size_t i = 0; training && i < node.inputs.size(); ++i) {
@@ -151,7 +173,7 @@ absl::Status Executor::Backward(bool training, DevicePtr sums, bool accumulate,
     int64_t first_weight = INT64_MAX;
     for (const int id : node.tensors) {
       const Range range = options_.tensor_ranges[id];
-      if (accumulate)
+      if (accumulate && !range.empty())
         kernels.Add(range.size(), sums + range.begin, piece_sums_ + range.begin,
                     sums + range.begin);
       if (graph_.tensors[id].kind() == proto::TensorSpec::WEIGHT)

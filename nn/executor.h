@@ -29,6 +29,16 @@ class Executor {
     DevicePtr keys;                 // See SampleNoise.
   };
 
+  // A row-sparse table is not in the array. Before a pass the caller puts the rows that the batch
+  // looks up into `rows`, one for each id. Training leaves their gradients in `gradients`.
+  struct Lookup {
+    int tensor = 0;
+    int input = 0;  // The graph's input that holds the ids.
+    int64_t values_per_sample = 0;
+    DevicePtr rows;
+    DevicePtr gradients;
+  };
+
   // Lets a worker overlap its traffic with a pass. An error ends the pass.
   class Listener {
    public:
@@ -42,6 +52,8 @@ class Executor {
   // `graph` and `device` must outlive it.
   static absl::StatusOr<std::unique_ptr<Executor>> Make(const Graph& graph, Device& device,
                                                         Options options);
+
+  const std::vector<Lookup>& lookups() const { return lookups_; }
 
   // Writes the sums of all tensors.
   absl::Status Train(const Batch& batch, DevicePtr tensors, DevicePtr sums, Listener& listener);
@@ -72,8 +84,10 @@ class Executor {
   std::vector<DeviceBuffer> allocations_;
   std::vector<DevicePtr> buffers_;
   std::vector<DevicePtr> values_;
-  std::vector<Pass> passes_;  // One for each node.
-  DevicePtr piece_sums_;      // Of the pieces after the first, to be added.
+  std::vector<Lookup> lookups_;
+  std::vector<int> node_lookups_;  // For each node, or -1.
+  std::vector<Pass> passes_;       // One for each node.
+  DevicePtr piece_sums_;           // Of the pieces after the first, to be added.
 };
 
 }  // namespace lockstep

@@ -1,6 +1,8 @@
 load(":proto.bzl", "proto_cc_library")
 
 package(default_visibility = [
+    "//checkpoint:__pkg__",
+    "//client:__pkg__",
     "//data:__pkg__",
     "//feed:__pkg__",
     "//job:__pkg__",
@@ -33,7 +35,31 @@ proto_cc_library(
 
 proto_cc_library(name = "events")
 
-proto_cc_library(name = "exchange")
+proto_cc_library(
+    name = "exchange",
+    imports = [
+        "job",
+        "keys",
+        "tensor",
+    ],
+)
+
+proto_cc_library(
+    name = "keys",
+    imports = [
+        "job",
+        "tensor",
+    ],
+)
+
+proto_cc_library(
+    name = "checkpoint",
+    imports = [
+        "control",
+        "job",
+        "tensor",
+    ],
+)
 
 proto_cc_library(name = "job")
 
@@ -48,4 +74,7 @@ proto_cc_library(
     ],
 )
 
-proto_cc_library(name = "tensor")
+proto_cc_library(
+    name = "tensor",
+    imports = ["job"],
+)

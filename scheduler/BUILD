@@ -1,32 +1,31 @@
 package(default_visibility = ["//tests:__subpackages__"])
 
+DRIVER = [
+    "archive.cc",
+    "archive.h",
+    "driver.cc",
+    "driver.h",
+    "main.cc",
+    "results.cc",
+    "results.h",
+    "trace.cc",
+    "trace.h",
+]
+
 cc_library(
     name = "core",
-    srcs = [
-        "core.cc",
-        "opening.cc",
-        "opening.h",
-        "reporter.cc",
-        "roster.cc",
-        "straggler.cc",
-        "survey.cc",
-        "training.cc",
-        "transfer.cc",
-    ],
-    hdrs = [
-        "core.h",
-        "effects.h",
-        "reporter.h",
-        "roster.h",
-        "straggler.h",
-        "survey.h",
-        "training.h",
-        "transfer.h",
-    ],
+    srcs = glob(
+        ["*.cc"],
+        exclude = DRIVER,
+    ),
+    hdrs = glob(
+        ["*.h"],
+        exclude = DRIVER,
+    ),
     deps = [
+        "//checkpoint",
         "//job",
         "//kvstore:plan",
-        "//kvstore:starting_weights",
         "//net:protocol",
         "//proto:status",
     ],
@@ -34,20 +33,14 @@ cc_library(
 
 cc_binary(
     name = "lockstep-scheduler",
-    srcs = [
-        "driver.cc",
-        "driver.h",
-        "main.cc",
-        "results.cc",
-        "results.h",
-    ],
+    srcs = DRIVER,
     visibility = ["//:__pkg__"],
     deps = [
         ":core",
         "//base:console",
         "//job:environment",
-        "//job:run_folder",
         "//net",
         "//proto:events",
+        "@conda//:json",
     ],
 )

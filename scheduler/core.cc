@@ -2,18 +2,16 @@
 
 #include <algorithm>
 
-#include "base/text.h"
 #include "job/job.h"
-#include "kvstore/plan.h"
-#include "kvstore/starting_weights.h"
-#include "scheduler/opening.h"
+#include "job/run_folder.h"
+#include "scheduler/closing.h"
 
 namespace lockstep {
 namespace {
 
 using proto::Control;
+using State = Member::State;
 
-constexpr uint32_t kFirstIncarnation = 1;
 constexpr int kMaxRefusalsLogged = 20;
 constexpr absl::Duration kTimeToLeave = absl::Seconds(1);
 
@@ -21,20 +19,41 @@ int FailedStatus(int exit_status) {
   return exit_status > 0 && exit_status < 256 ? exit_status : kExitFailed;
 }
 
-bool IsPlausible(const proto::Ready& ready) {
+proto::Outcome OutcomeWith(int exit_status, std::string_view reason) {
+  proto::Outcome outcome;
+  outcome.set_exit_status(exit_status);
+  outcome.set_reason(reason);
+  return outcome;
+}
+
+bool IsPlausible(const proto::Ready& ready, const std::vector<int>& shards) {
   const auto is_count = [](int64_t samples) { return samples >= 0 && samples < int64_t{1} << 40; };
-  return is_count(ready.train_samples()) && is_count(ready.val_samples());
+  if (ready.kind() != proto::Ready::NATIVE)
+    return ready.shards().empty() && proto::Ready::Kind_IsValid(ready.kind());
+  return std::ranges::equal(ready.shards(), shards, {}, &proto::Shard::number) &&
+         std::ranges::all_of(ready.shards(), [&](const proto::Shard& shard) {
+           return is_count(shard.train_samples()) && is_count(shard.val_samples());
+         });
+}
+
+bool TakeStartingValues(const proto::StartingValues& run, const Bytes& payload, Member& worker) {
+  if (worker.role != proto::WORKER || worker.rank != 0 || worker.ready) return false;
+  std::vector<float>& values = worker.starting_values[run.tensor()];
+  if (run.first() != std::ssize(values)) return false;
+  values.insert(values.end(), payload.floats().begin(), payload.floats().end());
+  return true;
 }
 
 }  // namespace
 
-SchedulerCore::SchedulerCore(proto::Job job, int num_workers, int num_servers, Files files,
+SchedulerCore::SchedulerCore(proto::Job job, int num_workers, int num_servers, JobFiles files,
                              absl::Time now)
     : job_(std::move(job)),
-      roster_(num_workers, num_servers),
+      roster_(num_workers, num_servers, now),
       files_(std::move(files)),
       start_(now),
-      last_progress_(now) {}
+      last_progress_(now),
+      last_complaint_(absl::InfinitePast()) {}
 
 void SchedulerCore::OnMessage(const std::string& peer, const Control& message, const Bytes& payload,
                               absl::Time now, SchedulerEffects& effects) {
@@ -44,10 +63,11 @@ void SchedulerCore::OnMessage(const std::string& peer, const Control& message, c
     return;
   }
   from->last_heard = now;
-  if (message.has_heartbeat()) {
-    if (!outcome_ && message.heartbeat().samples() != from->progress.samples())
-      last_progress_ = now;
-    Roster::NoteProgress(*from, message.heartbeat(), now);
+  if (const proto::Heartbeat& progress = message.heartbeat(); message.has_heartbeat()) {
+    if (!outcome_ && progress.samples() != from->progress.samples()) last_progress_ = now;
+    if (progress.has_spans())
+      effects.spans.push_back({from->Name(), from->incarnation, progress.spans()});
+    Roster::NoteProgress(*from, progress, now);
     return;
   }
   if (outcome_) return;
@@ -57,6 +77,7 @@ void SchedulerCore::OnMessage(const std::string& peer, const Control& message, c
          effects);
   } else if (*understood) {
     last_progress_ = now;
+    Advance(now, effects);
   } else {
     ++dropped_messages_;
   }
@@ -64,6 +85,7 @@ void SchedulerCore::OnMessage(const std::string& peer, const Control& message, c
 
 void SchedulerCore::Admit(const std::string& peer, const Control& message, absl::Time now,
                           SchedulerEffects& effects) {
+  const proto::Register& registration = message.registration();
   absl::StatusOr<Member*> member =
       Failure("the job has ended: ", outcome_ ? outcome_->reason() : "");
   if (message.has_protocol_version() && message.protocol_version() != kProtocolVersion) {
@@ -72,31 +94,41 @@ void SchedulerCore::Admit(const std::string& peer, const Control& message, absl:
                       "; run the same Lockstep on every host");
   } else if (!message.has_registration() || !message.has_protocol_version()) {
     ++dropped_messages_;
+    effects.dismissed.push_back(peer);
     return;
-  } else if (const absl::Status agrees = CheckAgrees(message.registration().job(), job_);
-             !agrees.ok()) {
+  } else if (const absl::Status agrees = CheckAgrees(registration.job(), job_); !agrees.ok()) {
     member = agrees;
+  } else if (registration.has_new_workers() && !has_begun()) {
+    member = Failure(key_job_ ? "a job that pushes and pulls keys takes no further workers"
+                              : "the job has not begun to train; join once it has");
   } else if (!outcome_) {
-    member = roster_.Admit(peer, message.registration(), now);
+    member = roster_.Admit(peer, registration, now);
   }
   if (!member.ok()) {
-    const std::string& host = message.registration().host_name();
+    const std::string& host = registration.host_name();
     const std::string reason =
         absl::StrCat("refused a node", host.empty() ? "" : " on " + host.substr(0, 255), ": ",
                      member.status().message());
-    proto::Outcome& stop = *effects.Send(peer).mutable_stop();
-    stop.set_exit_status(ExitStatusFor(member.status()));
-    stop.set_reason("the scheduler " + reason);
+    const bool is_too_late = outcome_ && outcome_->exit_status() == 0;
+    *effects.Send(peer).mutable_stop() =
+        is_too_late ? *outcome_
+                    : OutcomeWith(ExitStatusFor(member.status()), "the scheduler " + reason);
+    effects.dismissed.push_back(peer);
     if (!outcome_ && ++refusals_ <= kMaxRefusalsLogged) effects.Warn(reason);
     return;
   }
   last_progress_ = now;
   proto::Welcome& welcome = *effects.Send(peer).mutable_welcome();
-  welcome.set_rank((*member)->rank);
-  welcome.set_num_workers(static_cast<int>(roster_.workers().size()));
-  welcome.set_incarnation(kFirstIncarnation);
+  welcome.set_rank(registration.has_new_workers()
+                       ? static_cast<int>(roster_.workers().size()) - registration.new_workers()
+                       : (*member)->rank);
+  welcome.set_num_workers(roster_.first_workers());
+  welcome.set_incarnation((*member)->incarnation);
   *welcome.mutable_job() = job_;
   if (files_.model_text) welcome.set_model_text(*files_.model_text);
+  for (const int shard : HomeShards(welcome.rank(), roster_.first_workers(), job_.num_shards()))
+    welcome.add_shards(shard);
+  welcome.set_wants_weights(welcome.rank() == 0 && !survey_ && !files_.has_weights());
 }
 
 absl::StatusOr<bool> SchedulerCore::Handle(Member& from, const Control& message,
@@ -104,166 +136,315 @@ absl::StatusOr<bool> SchedulerCore::Handle(Member& from, const Control& message,
                                            SchedulerEffects& effects) {
   switch (message.body_case()) {
     case Control::kFailure:
-      Stop(FailedStatus(message.failure().exit_status()),
-           from.role == proto::LAUNCHER
-               ? message.failure().reason()
-               : absl::StrCat(from.Description(), ": ", message.failure().reason()),
-           now, effects);
+      OnFailure(from, message.failure(), now, effects);
       return true;
+    case Control::kInterrupt:
+      if (from.role == proto::LAUNCHER)
+        Interrupt(FailedStatus(message.interrupt().exit_status()), message.interrupt().reason(),
+                  now, effects);
+      return from.role == proto::LAUNCHER;
     case Control::kNodeExited:
       return from.role == proto::LAUNCHER && OnNodeExited(message.node_exited(), now, effects);
     case Control::kListening:
       if (from.role != proto::SERVER || from.address) return false;
       from.address = message.listening();
-      RETURN_IF_ERROR(SetUpWhenAllAreReady(effects));
       return true;
+    case Control::kStartingValues:
+      return TakeStartingValues(message.starting_values(), payload, from);
     case Control::kReady:
-      if (from.role != proto::WORKER || from.ready || !IsPlausible(message.ready())) return false;
-      from.ready = message.ready();
-      RETURN_IF_ERROR(SetUpWhenAllAreReady(effects));
-      return true;
-    case Control::kSetUp:
-      if (!survey_ || from.role == proto::LAUNCHER || from.set_up) return false;
-      from.set_up = message.set_up();
-      TrainWhenAllAreSetUp(effects);
-      return true;
+      return from.role == proto::WORKER && !from.ready &&
+             OnReady(from, message.ready(), now, effects);
+    case Control::kLeaving:
+      if (from.role == proto::WORKER) LetLeave(from, now, effects);
+      return from.role == proto::WORKER;
     default:
-      return training_ ? training_->OnMessage(from, message, payload, effects) : false;
+      if (key_job_) return key_job_->OnMessage(from, message, effects);
+      return training_ ? training_->OnMessage(from, message, payload, now, effects) : false;
+  }
+}
+
+bool SchedulerCore::OnReady(Member& worker, const proto::Ready& ready, absl::Time now,
+                            SchedulerEffects& effects) {
+  if (!IsPlausible(ready, HomeShards(worker.rank, roster_.first_workers(), job_.num_shards())))
+    return false;
+  worker.ready = ready;
+  if (const absl::Status fits = survey_ ? survey_->CheckWorker(job_, worker) : absl::OkStatus();
+      !fits.ok())
+    Lose(worker, std::string(fits.message()), kExitBadInput, /*may_restart=*/false, now, effects);
+  return true;
+}
+
+void SchedulerCore::OnFailure(Member& from, const proto::Outcome& failure, absl::Time now,
+                              SchedulerEffects& effects) {
+  // Another worker would only meet the same bad sample. But a newcomer's files are its own affair.
+  const bool is_bad_input = failure.exit_status() == kExitBadInput;
+  if (from.role == proto::WORKER && has_begun() && !(is_bad_input && from.set_up)) {
+    Lose(from, failure.reason(), failure.exit_status(), !is_bad_input, now, effects);
+  } else {
+    Stop(FailedStatus(failure.exit_status()),
+         from.role == proto::LAUNCHER ? failure.reason()
+                                      : absl::StrCat(from.Description(), ": ", failure.reason()),
+         now, effects);
   }
 }
 
 bool SchedulerCore::OnNodeExited(const proto::NodeExited& exit, absl::Time now,
                                  SchedulerEffects& effects) {
-  Member* member = roster_.Find(exit.role(), exit.rank());
-  if (member == nullptr) return false;
-  member->left = true;
-  member->registration.set_host_name(exit.host_name());
-  // A user's program need not use the servers at all.
-  const bool none_trains = std::ranges::none_of(roster_.workers(), &Member::registered);
-  if (member->role != proto::WORKER || exit.outcome().exit_status() != 0 || !none_trains) {
-    Stop(FailedStatus(exit.outcome().exit_status()),
-         absl::StrCat(member->Description(), " ", exit.outcome().reason()), now, effects);
+  Member* node = roster_.Find(exit.role(), exit.rank());
+  if (node == nullptr || node->role == proto::LAUNCHER) return false;
+  if (exit.restarts() < node->restarts || node->state == State::kLost) return true;  // Old news.
+  node->host = exit.host_name();
+  const int status = exit.outcome().exit_status();
+  if (status == 0 && node->role == proto::WORKER) {
+    if (node->is_live()) LetLeave(*node, now, effects);
+  } else if (node->state == State::kLeft || (exit.by_itself() && !has_begun())) {
+    // It would do the same again.
+    roster_.Dismiss(*node, State::kLeft);
+    Stop(FailedStatus(status), absl::StrCat(node->Description(), " ", exit.outcome().reason()), now,
+         effects);
+  } else {
+    Lose(*node, "it " + exit.outcome().reason(), exit.by_itself() ? status : kExitFailed,
+         /*may_restart=*/true, now, effects);
   }
   return true;
 }
 
-absl::Status SchedulerCore::SetUpWhenAllAreReady(SchedulerEffects& effects) {
-  if (!std::ranges::all_of(roster_.nodes(),
-                           [](const Member& node) { return node.ready || node.address; }))
-    return absl::OkStatus();
-  ASSIGN_OR_RETURN(survey_, Survey::Of(job_, roster_.workers()));
-  RETURN_IF_ERROR(CheckPlan(
-      TrainingPlan(job_, 1, survey_->train_shards, std::max(0, job_.num_epochs() - 1)), 1));
-  if (!job_.init_from().empty()) {
-    ASSIGN_OR_RETURN(
-        notes_on_weights_,
-        InContext(job_.init_from(), FitWeights(survey_->layout.tensors(), job_.num_classes() > 0,
-                                               files_.starting_weights)));
+void SchedulerCore::LetLeave(Member& worker, absl::Time now, SchedulerEffects& effects) {
+  if (worker.is_present()) {
+    *effects.Send(worker.peer).mutable_stop() = OutcomeWith(0, "this worker has left the job");
+    effects.dismissed.push_back(worker.peer);
   }
-  if (job_.threads() == 0) job_.set_threads(roster_.ThreadsPerWorker());
-  const std::vector<std::vector<int>> gpus = roster_.GpusOfWorkers(job_);
-  if (!WasGiven(job_, "slices")) {
-    int64_t devices = 0;
-    for (const std::vector<int>& own : gpus) devices += std::max<int64_t>(1, std::ssize(own));
-    job_.set_slices(static_cast<int>(std::min<int64_t>(devices, kMaxSlices)));
-  }
-  proto::Setup setup;
-  *setup.mutable_job() = job_;
-  *setup.mutable_fields() = survey_->model.fields();
-  *setup.mutable_tensors() = survey_->model.tensors();
-  for (const Member& server : roster_.servers()) *setup.add_servers() = *server.address;
-  setup.mutable_worker_incarnations()->Resize(static_cast<int>(roster_.workers().size()),
-                                              kFirstIncarnation);
-  for (const Member& node : roster_.nodes()) {
-    proto::Setup& own = *effects.Send(node.peer).mutable_setup() = setup;
-    if (node.role == proto::WORKER)
-      own.mutable_gpus()->Assign(gpus[node.rank].begin(), gpus[node.rank].end());
-  }
-  return absl::OkStatus();
+  roster_.Dismiss(worker, State::kLeft);
+  if (key_job_) key_job_->OnLeft(worker, effects);
+  if (training_)
+    training_->OnLoss(worker,
+                      survey_->is_native() ? worker.Description() + " exited with status 0" : "",
+                      now, effects);
 }
 
-void SchedulerCore::TrainWhenAllAreSetUp(SchedulerEffects& effects) {
-  if (!std::ranges::all_of(roster_.nodes(),
-                           [](const Member& node) { return node.set_up.has_value(); }))
+void SchedulerCore::Lose(Member& node, const std::string& why, int exit_status, bool may_restart,
+                         absl::Time now, SchedulerEffects& effects) {
+  if (outcome_) return;
+  std::string what = absl::StrCat(node.Description(), " was lost (", why, ")");
+  if (node.is_present()) {
+    *effects.Send(node.peer).mutable_stop() =
+        OutcomeWith(kExitFailed, "the scheduler has dropped this node: " + why);
+    effects.dismissed.push_back(node.peer);
+  }
+  const Member* launcher = roster_.Find(proto::LAUNCHER, node.launcher);
+  const bool restarts = may_restart && node.restarts < job_.max_restarts() && !key_job_ &&
+                        !interruption_ && launcher->state != State::kLost;
+  roster_.Dismiss(node, restarts ? State::kExpected : State::kLost);
+  node.expected_since = now;
+  node.restarts += restarts ? 1 : 0;
+  if (launcher->is_present()) {
+    proto::Replace& replace = *effects.Send(launcher->peer).mutable_replace();
+    replace.set_role(node.role);
+    replace.set_rank(node.rank);
+    replace.set_restart(restarts ? node.restarts : 0);
+  }
+  last_loss_ = OutcomeWith(FailedStatus(exit_status), what);
+  if (!restarts && !has_begun()) {
+    Stop(FailedStatus(exit_status), what, now, effects);
     return;
-  LogOpening(
-      job_, roster_, *survey_,
-      TrainingPlan(job_, static_cast<int>(roster_.workers().size()), survey_->train_shards, 0),
-      effects);
-  for (const std::string& note : notes_on_weights_) effects.Log(note);
-  training_.emplace(job_, *survey_, roster_, std::move(files_.starting_weights), effects);
+  }
+  if (restarts && launcher->is_present())
+    absl::StrAppend(&what, " and is restarted (", node.restarts, " of ", job_.max_restarts(), ")");
+  if (!restarts && node.restarts == job_.max_restarts())
+    absl::StrAppend(&what, " and has no restart left");
+  if (training_) {
+    training_->OnLoss(node, what, now, effects);
+  } else {
+    effects.Warn(what, "; training has not begun, and waits for it");
+  }
 }
 
 void SchedulerCore::OnPeerGone(const std::string& peer, absl::Time now, SchedulerEffects& effects) {
   Member* member = roster_.Find(peer);
   if (member == nullptr) return;
-  member->left = true;
-  Stop(kExitFailed, member->Description() + " was lost: its connection closed", now, effects);
+  if (outcome_ || member->role == proto::LAUNCHER) {
+    roster_.Dismiss(*member, outcome_ ? State::kLeft : State::kLost);
+    effects.dismissed.push_back(peer);
+    if (member->rank == 0)
+      Stop(kExitFailed, member->Description() + " was lost: its connection closed", now, effects);
+    return;
+  }
+  Lose(*member, "its connection closed", kExitFailed, /*may_restart=*/true, now, effects);
+  Advance(now, effects);
 }
 
-absl::Status SchedulerCore::CheckDeadlines(absl::Time now) const {
-  std::vector<std::string> silent;
+void SchedulerCore::CheckMembers(absl::Time now, SchedulerEffects& effects) {
   std::vector<std::string> absent;
-  for (const Member& member : roster_.all()) {
-    if (member.registered() && now - member.last_heard > NodeTimeout(job_))
-      silent.push_back(member.Description());
-    if (!member.registered() && member.role != proto::LAUNCHER && now - start_ > StartTimeout(job_))
+  const std::string lateness = absl::StrCat("did not register within ",
+                                            DurationText(StartTimeout(job_)), " (--start_timeout)");
+  for (Member& member : roster_.all()) {
+    if (member.is_present() && now - member.last_heard > NodeTimeout(job_)) {
+      const std::string why =
+          absl::StrCat("silent for ", DurationText(NodeTimeout(job_)), ", --node_timeout");
+      if (member.role != proto::LAUNCHER)
+        Lose(member, why, kExitFailed, /*may_restart=*/true, now, effects);
+      if (member.role == proto::LAUNCHER && member.rank == 0)
+        Stop(kExitFailed, "the launcher was lost: " + why, now, effects);
+      if (member.role == proto::LAUNCHER) OnPeerGone(std::string(member.peer), now, effects);
+    } else if (member.state == State::kExpected && member.role != proto::LAUNCHER &&
+               now - member.expected_since > StartTimeout(job_)) {
       absent.push_back(member.Description());
+      if (has_begun())
+        Lose(member, "it " + lateness, kExitFailed, /*may_restart=*/false, now, effects);
+    }
   }
-  if (!silent.empty()) {
-    return Failure(ListOfNames(silent), silent.size() == 1 ? " was" : " were", " lost: silent for ",
-                   DurationText(NodeTimeout(job_)), " (--node_timeout)");
+  if (!absent.empty() && !has_begun())
+    Stop(kExitFailed, absl::StrCat(ListOfNames(absent), " ", lateness), now, effects);
+}
+
+void SchedulerCore::CheckProgress(absl::Time now, SchedulerEffects& effects) {
+  constexpr absl::Duration kTimeForLastStep = absl::Seconds(10);
+  const absl::Duration limit = absl::Seconds(job_.step_timeout());
+  const absl::Duration still = now - last_progress_;
+  if (interruption_ && still > kTimeForLastStep && !training_->is_writing()) {
+    effects.Warn("no last checkpoint is written, since the step waits for ", roster_.Laggards());
+    Stop(interruption_->exit_status(), interruption_->reason(), now, effects);
+  } else if (still > limit) {
+    const std::vector<Member*> stuck = has_begun() ? roster_.BusyWorkers() : std::vector<Member*>();
+    if (stuck.empty())
+      Stop(kExitFailed,
+           absl::StrCat("the job has made no progress for ", DurationText(limit),
+                        " (--step_timeout); it waits for ", roster_.Laggards()),
+           now, effects);
+    for (Member* worker : stuck)
+      Lose(*worker,
+           absl::StrCat("stuck ", worker->Activity(), " in step ", worker->progress.step(), " for ",
+                        DurationText(limit), ", --step_timeout"),
+           kExitFailed, /*may_restart=*/true, now, effects);
+    last_progress_ = now;
+  } else if (still > std::min(limit / 2, absl::Minutes(1)) && last_complaint_ < last_progress_ &&
+             has_begun() && !roster_.BusyWorkers().empty()) {
+    last_complaint_ = now;
+    effects.Warn("no progress for ", DurationText(still), ": the job waits for ",
+                 roster_.Laggards(), ", and gives up on that after ", DurationText(limit),
+                 " (--step_timeout)");
   }
-  if (!absent.empty())
-    return Failure(ListOfNames(absent), " did not register within ",
-                   DurationText(StartTimeout(job_)), " (--start_timeout)");
-  if (const absl::Duration limit = absl::Seconds(job_.step_timeout());
-      now - last_progress_ > limit) {
-    return Failure("the job has made no progress for ", DurationText(limit),
-                   " (--step_timeout); it waits for ", roster_.Laggards());
-  }
-  return absl::OkStatus();
 }
 
 void SchedulerCore::OnTick(absl::Time now, SchedulerEffects& effects) {
   for (const Member& member : roster_.all()) {
-    if (member.registered() && !member.left) effects.Send(member.peer).mutable_heartbeat();
+    if (member.is_present()) effects.Send(member.peer).mutable_heartbeat();
   }
-  // A server that is still starting must first be there to be told.
-  if (std::ranges::all_of(roster_.workers(), &Member::left) &&
-      std::ranges::all_of(roster_.servers(), &Member::registered)) {
-    Stop(0, "every worker's program has exited with status 0", now, effects);
-  }
-  if (const absl::Status status = CheckDeadlines(now); !status.ok())
+  if (!outcome_) CheckMembers(now, effects);
+  if (!outcome_) CheckProgress(now, effects);
+  Advance(now, effects);
+}
+
+void SchedulerCore::OnSaved(const CheckpointWriter::Outcome& outcome, absl::Time now,
+                            SchedulerEffects& effects) {
+  if (outcome_) return;
+  last_progress_ = now;
+  if (const absl::Status status = training_->OnSaved(outcome, now, effects); !status.ok())
     Stop(kExitFailed, std::string(status.message()), now, effects);
+  Advance(now, effects);
+}
+
+void SchedulerCore::OnOpened(FoundCheckpoint found, absl::Time now, SchedulerEffects& effects) {
+  training_->OnOpened(std::move(found), effects);
+  Advance(now, effects);
+}
+
+absl::Status SchedulerCore::StartWhenAllAreReady(absl::Time now, SchedulerEffects& effects) {
+  const auto is_ready = [](const Member& node) {
+    return node.state == State::kLeft || (node.is_present() && (node.ready || node.address));
+  };
+  const auto first = std::ranges::find_if(roster_.workers(), &Member::is_present);
+  if (training_ || key_job_ || first == roster_.workers().end() ||
+      !std::ranges::all_of(roster_.nodes(), is_ready))
+    return absl::OkStatus();
+  if (first->ready->kind() == proto::Ready::KEYS) {
+    for (const Member& worker : roster_.workers()) {
+      if (worker.is_present() && (worker.ready->kind() != proto::Ready::KEYS ||
+                                  worker.ready->job().kv_store() != first->ready->job().kv_store()))
+        return BadInput(first->Description(), " and ", worker.Description(),
+                        " have created different kinds of store");
+    }
+    RETURN_IF_ERROR(AdoptFlags(first->ready->job(), job_));
+    key_job_.emplace(job_, roster_, effects);
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(
+      Start start,
+      Start::Of(roster_, std::exchange(files_, {.model_text = files_.model_text}), job_));
+  survey_ = std::move(start.survey);
+  training_.emplace(job_, *survey_, roster_, std::move(start.origin), std::move(start.notes), now,
+                    effects);
+  return absl::OkStatus();
+}
+
+void SchedulerCore::Advance(absl::Time now, SchedulerEffects& effects) {
+  if (outcome_) return;
+  absl::Status status = StartWhenAllAreReady(now, effects);
+  if (status.ok() && training_) status = training_->Advance(now, effects);
+  if (!status.ok()) {
+    const bool follows_loss = last_loss_ && status.message().starts_with("no ");
+    if (follows_loss && interruption_)
+      Stop(interruption_->exit_status(), interruption_->reason(), now, effects);
+    Stop(follows_loss ? last_loss_->exit_status() : ExitStatusFor(status),
+         absl::StrCat(follows_loss ? last_loss_->reason() + ", and " : "", status.message()), now,
+         effects);
+  } else if (training_ && training_->is_finished()) {
+    LogClosing(job_, roster_, effects);
+    Stop(0,
+         absl::StrCat(Count(Status(now).step(), "update"), " in ", DurationText(now - start_),
+                      "; the model is in ", ModelPath(job_.out())),
+         now, effects);
+  } else if (training_ && training_->is_stopped()) {
+    Stop(interruption_->exit_status(), interruption_->reason(), now, effects);
+  } else if (!training_ && std::ranges::none_of(roster_.workers(), &Member::is_live) &&
+             std::ranges::all_of(roster_.servers(), &Member::is_present)) {
+    // A user's program need not use the servers at all. But they must be there to be told.
+    if (key_job_) LogClosing(job_, roster_, effects);
+    Stop(0, key_job_ ? "every worker has left" : "every worker's program has exited with status 0",
+         now, effects);
+  }
+}
+
+void SchedulerCore::Interrupt(int exit_status, const std::string& reason, absl::Time now,
+                              SchedulerEffects& effects) {
+  if (outcome_ || interruption_ || !has_begun()) {
+    Stop(exit_status, reason, now, effects);
+    return;
+  }
+  effects.Log("Writing a checkpoint before stopping; a second signal stops at once");
+  interruption_ = OutcomeWith(exit_status, reason);
+  last_progress_ = now;
+  training_->Interrupt();
+  Advance(now, effects);
 }
 
 void SchedulerCore::Stop(int exit_status, const std::string& reason, absl::Time now,
                          SchedulerEffects& effects) {
   if (outcome_) return;
-  outcome_.emplace();
-  outcome_->set_exit_status(exit_status);
-  outcome_->set_reason(reason);
+  outcome_ = OutcomeWith(exit_status, reason);
   last_progress_ = now;
   for (const Member& member : roster_.all()) {
-    if (member.registered() && !member.left) *effects.Send(member.peer).mutable_stop() = *outcome_;
+    if (member.is_present()) *effects.Send(member.peer).mutable_stop() = *outcome_;
   }
+  if (training_) training_->FlushLog(effects);
   if (exit_status == 0) {
     effects.Log("Finished: ", reason);
-  } else {
-    effects.lines.push_back({SchedulerEffects::Severity::kError, "error: " + reason});
+    return;
   }
+  if (const proto::JobStatus status = Status(now); has_begun() && status.has_checkpoint_step())
+    effects.Log("The last checkpoint is that of step ", status.checkpoint_step(), "; ",
+                ShellQuoted("--out=" + job_.out()), " --resume goes on from there");
+  effects.lines.push_back({SchedulerEffects::Severity::kError, "error: " + reason});
 }
 
 bool SchedulerCore::CanExit(absl::Time now) const {
-  const auto is_gone = [](const Member& node) { return node.left || !node.registered(); };
-  return outcome_ &&
-         (now - last_progress_ > kTimeToLeave || std::ranges::all_of(roster_.nodes(), is_gone));
+  return outcome_ && (now - last_progress_ > kTimeToLeave ||
+                      std::ranges::none_of(roster_.nodes(), &Member::is_present));
 }
 
 proto::JobStatus SchedulerCore::Status(absl::Time now) const {
   proto::JobStatus status;
-  status.set_state("starting");
+  status.set_state(key_job_ ? "serving keys" : "starting");
   status.set_num_epochs(job_.num_epochs());
   if (training_) training_->AddToStatus(status);
   if (outcome_) {

@@ -9,12 +9,15 @@
 #include "base/console.h"
 #include "base/host.h"
 #include "job/job.h"
+#include "job/resume.h"
 #include "job/run_folder.h"
 #include "kvstore/starting_weights.h"
 #include "net/address.h"
 #include "net/socket.h"
+#include "scheduler/archive.h"
 #include "scheduler/core.h"
 #include "scheduler/results.h"
+#include "scheduler/trace.h"
 
 namespace lockstep {
 namespace {
@@ -28,17 +31,25 @@ class Driver {
         core_(core),
         socket_(std::move(socket)),
         log_file_(std::move(log_file)),
-        metrics_(job.out()) {}
+        metrics_(job.out()),
+        archive_(job.out()) {
+    if (job.trace()) trace_.emplace(job.out(), MonotonicNow());
+  }
 
-  absl::StatusOr<int> Run(const Signals& signals) {
+  absl::StatusOr<int> Run(const Signals& signals, const std::vector<std::string>& warnings) {
+    for (const std::string& warning : warnings) effects_.Warn(warning);
     RETURN_IF_ERROR(WriteStatus());  // The launcher finds the port there.
     absl::Time next_tick = MonotonicNow();
-    while (!core_.CanExit(MonotonicNow())) {
-      Socket::Wait({{&socket_}}, {{signals.fd()}}, next_tick - MonotonicNow());
+    for (bool is_ending = false; !core_.CanExit(MonotonicNow());) {
+      Socket::Wait({{&socket_}}, {{signals.fd(), archive_.fd()}}, next_tick - MonotonicNow());
       if (const std::optional<int> signal = signals.Next(); signal && *signal != SIGCHLD) {
-        Stop(128 + *signal, "the scheduler got " + SignalName(*signal));
+        core_.Interrupt(128 + *signal, "the scheduler got " + SignalName(*signal), MonotonicNow(),
+                        effects_);
       }
+      archive_.Report(core_, MonotonicNow(), effects_);
+      CarryOut();
       ReceiveWaitingMessages();
+      if (core_.outcome() && !std::exchange(is_ending, true)) next_tick = MonotonicNow();
       if (MonotonicNow() < next_tick) continue;
       core_.OnTick(MonotonicNow(), effects_);
       CarryOut();
@@ -63,33 +74,41 @@ class Driver {
     }
   }
 
-  void Stop(int exit_status, const std::string& reason) {
-    core_.Stop(exit_status, reason, MonotonicNow(), effects_);
-  }
-
   // Carrying out effects can make more of them.
   void CarryOut() {
     do {
       const SchedulerEffects effects = std::exchange(effects_, {});
       for (const auto& line : effects.lines) Print(line);
-      if (const absl::Status status = Save(effects); !status.ok())
-        Stop(kExitFailed, std::string(status.message()));
+      Save(effects);
       for (const auto& [peer, control, payload] : effects.messages) {
-        if (socket_.Send(peer, control, payload) == SendResult::kPeerGone)
+        const SendResult result = socket_.Send(peer, control, payload);
+        if (result == SendResult::kPeerGone || (result == SendResult::kPeerAway && core_.outcome()))
           core_.OnPeerGone(peer, MonotonicNow(), effects_);
       }
-    } while (!effects_.lines.empty() || !effects_.messages.empty());
+      for (const std::string& peer : effects.dismissed) socket_.Forget(peer);
+    } while (!effects_.lines.empty() || !effects_.messages.empty() || !effects_.disk.empty());
   }
 
-  absl::Status Save(const SchedulerEffects& effects) {
-    for (const auto& scalars : effects.scalars) RETURN_IF_ERROR(metrics_.WriteScalars(scalars));
-    for (const Figures& epoch : effects.epochs) RETURN_IF_ERROR(metrics_.WriteEpoch(epoch));
-    if (!effects.model) return absl::OkStatus();
-    RETURN_IF_ERROR(WriteSafetensors(ModelPath(job_.out()), *effects.model));
-    Stop(0, absl::StrCat(Count(core_.Status(MonotonicNow()).step(), "update"), " in ",
-                         DurationText(MonotonicNow() - start_), "; the model is in ",
-                         ModelPath(job_.out())));
-    return absl::OkStatus();
+  // A full disk must not end a job that may yet find room for its model.
+  void Save(const SchedulerEffects& effects) {
+    absl::Status status;
+    if (effects.resumes_at_epoch) status = CutMetricsAt(job_.out(), *effects.resumes_at_epoch);
+    for (const auto& scalars : effects.scalars) status.Update(metrics_.WriteScalars(scalars));
+    for (const Figures& epoch : effects.epochs) status.Update(metrics_.WriteEpoch(epoch));
+    if (!status.ok() && !std::exchange(warned_of_metrics_, true))
+      effects_.Warn(status.message(),
+                    "; training goes on, and the lines of metrics.jsonl wait for room");
+    for (const SchedulerEffects::DiskWork& work : effects.disk) {
+      // The epochs before a checkpoint never run again, so it must not come before their lines.
+      if (std::holds_alternative<SchedulerEffects::Commit>(work)) archive_.Veto(metrics_.Flush());
+      archive_.Do(work);
+    }
+    if (!trace_) return;
+    absl::Status traced;
+    for (const auto& spans : effects.spans) traced.Update(trace_->Add(spans, MonotonicNow()));
+    for (const auto& line : effects.lines)
+      traced.Update(trace_->AddLine(line.text, MonotonicNow()));
+    if (!traced.ok() && !core_.outcome()) effects_.Warn(traced.message(), "; the trace ends here");
   }
 
   void Print(const SchedulerEffects::Line& line) {
@@ -108,6 +127,7 @@ class Driver {
     self.set_host(HostName());
     self.set_pid(getpid());
     self.set_peak_memory_bytes(PeakMemoryBytes());
+    self.set_cpu_seconds(CpuSeconds());
     self.set_dropped_messages(self.dropped_messages() + socket_.counts().malformed);
     self.set_refused_connections(socket_.counts().refusals);
     console_.SetProgress(ProgressLine(status));
@@ -119,19 +139,42 @@ class Driver {
   Socket socket_;
   const std::optional<AppendFile> log_file_;
   MetricsWriter metrics_;
+  bool warned_of_metrics_ = false;
+  Archive archive_;
+  std::optional<TraceWriter> trace_;
   Console console_;
   SchedulerEffects effects_;
-  const absl::Time start_ = MonotonicNow();
 };
+
+// Makes `job` that of the last checkpoint in its folder, with the flags that it was given.
+absl::StatusOr<std::vector<std::string>> Resume(int num_workers, proto::Job& job, JobFiles& files) {
+  FoundCheckpoint found = OpenLatestCheckpoint(job.out());
+  ASSIGN_OR_RETURN(files.resumed, std::move(found.checkpoint));
+  ASSIGN_OR_RETURN(ResumedJob resumed, ResumeJob(files.resumed->manifest.job(), job, num_workers));
+  resumed.job.set_trace(job.trace());
+  job = std::move(resumed.job);
+  files.changes = std::move(resumed.changes);
+  return std::move(found.warnings);
+}
 
 }  // namespace
 
 absl::StatusOr<int> RunScheduler(const NodeOptions& options) {
   const Signals signals;
   proto::Job job = options.job;
-  RETURN_IF_ERROR(FitToWorkers(options.num_workers, job));
-  SchedulerCore::Files files;
-  if (!job.init_from().empty()) {
+  JobFiles files;
+  std::optional<RunFolderClaim> claim;
+  std::vector<std::string> warnings;
+  if (job.resume()) {
+    RETURN_IF_ERROR(LatestManifest(job.out()).status());
+    if (!options.launched) {
+      ASSIGN_OR_RETURN(claim, RunFolderClaim::Make(job.out(), /*resume=*/true));
+    }
+    ASSIGN_OR_RETURN(warnings, Resume(options.num_workers, job, files));
+  } else {
+    RETURN_IF_ERROR(FitToWorkers(options.num_workers, job));
+  }
+  if (!job.init_from().empty() && !files.has_weights()) {
     ASSIGN_OR_RETURN(files.starting_weights, ReadWeightsFile(job.init_from()));
   }
   if (Exists(job.model()) && !IsFolder(job.model())) {
@@ -143,17 +186,19 @@ absl::StatusOr<int> RunScheduler(const NodeOptions& options) {
     ASSIGN_OR_RETURN(const std::vector<std::string> addresses, Resolve(options.scheduler_host));
     address = addresses.front();
   }
-  ASSIGN_OR_RETURN(Socket socket, Socket::Listen(network, address, options.scheduler_port, {}));
-  std::optional<RunFolderClaim> claim;
+  ASSIGN_OR_RETURN(Socket socket, Socket::Listen(network, address, options.scheduler_port,
+                                                 {.queue_messages = 1 << 14}));
   std::optional<AppendFile> log_file;
   if (!options.launched) {
-    ASSIGN_OR_RETURN(claim, RunFolderClaim::Make(job.out()));
+    if (!claim) {
+      ASSIGN_OR_RETURN(claim, RunFolderClaim::Make(job.out(), /*resume=*/false));
+    }
     job.set_out(claim->folder());
     ASSIGN_OR_RETURN(log_file, AppendFile::Open(LogsFolder(job.out()) + "/scheduler.log"));
   }
   SchedulerCore core(job, options.num_workers, options.num_servers, std::move(files),
                      MonotonicNow());
-  return Driver(job, core, std::move(socket), std::move(log_file)).Run(signals);
+  return Driver(job, core, std::move(socket), std::move(log_file)).Run(signals, warnings);
 }
 
 }  // namespace lockstep

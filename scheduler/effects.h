@@ -2,12 +2,13 @@
 
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "base/safetensors.h"
+#include "base/bytes.h"
 #include "base/text.h"
 #include "net/protocol.h"
-#include "proto/control.pb.h"
+#include "proto/checkpoint.pb.h"
 
 namespace lockstep {
 
@@ -28,6 +29,27 @@ struct SchedulerEffects {
     int64_t step = 0;
     Figures figures;
   };
+  struct Spans {
+    std::string node;
+    uint32_t incarnation = 0;
+    proto::Spans spans;
+  };
+
+  // Work on checkpoints. The core asks for no more until a Commit or an Open has been answered.
+  struct Begin {
+    proto::Manifest manifest;  // Its step, job and tensors.
+    bool has_values = true;
+  };
+  struct Write {
+    int block = 0;
+    Bytes values;
+  };
+  struct Commit {  // Answer with OnSaved.
+    proto::Manifest manifest;
+    bool is_result = false;
+  };
+  struct Open {};  // Drop what has been begun, and answer with OnOpened.
+  using DiskWork = std::variant<Begin, Write, Commit, Open>;
 
   proto::Control& Send(const std::string& peer, Bytes payload = {}) {
     proto::Control& control =
@@ -35,20 +57,25 @@ struct SchedulerEffects {
     control.set_protocol_version(kProtocolVersion);
     return control;
   }
+
   template <typename... Parts>
   void Log(const Parts&... parts) {
     lines.push_back({Severity::kInfo, absl::StrCat(parts...)});
   }
+
   template <typename... Parts>
   void Warn(const Parts&... parts) {
     lines.push_back({Severity::kWarning, absl::StrCat("warning: ", parts...)});
   }
 
   std::vector<Message> messages;
+  std::vector<std::string> dismissed;  // Peers to forget once the messages are sent.
   std::vector<Line> lines;
-  std::vector<Figures> epochs;         // Lines of metrics.jsonl.
-  std::vector<Scalars> scalars;        // For TensorBoard.
-  std::optional<StoredTensors> model;  // To be saved; the driver then calls Stop.
+  std::optional<int> resumes_at_epoch;  // Its line, and later ones, leave metrics.jsonl.
+  std::vector<Figures> epochs;          // Lines of metrics.jsonl.
+  std::vector<Scalars> scalars;         // For TensorBoard.
+  std::vector<Spans> spans;             // For --trace.
+  std::vector<DiskWork> disk;
 };
 
 }  // namespace lockstep

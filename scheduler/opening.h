@@ -8,6 +8,11 @@ namespace lockstep {
 
 // The first lines of the log: the plan in plain words, and warnings about it.
 void LogOpening(const proto::Job& job, const Roster& roster, const Survey& survey,
-                const proto::Plan& plan, SchedulerEffects& effects);
+                SchedulerEffects& effects);
+
+// Parts of it. A job of keys has only the first, and a user's program learns its steps later.
+void LogNodes(const proto::Job& job, const Roster& roster, SchedulerEffects& effects);
+void LogSteps(const proto::Job& job, const Roster& roster, const proto::Plan& plan,
+              SchedulerEffects& effects);
 
 }  // namespace lockstep

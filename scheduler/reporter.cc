@@ -3,133 +3,193 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "base/text.h"
+#include "job/job.h"
 #include "kvstore/plan.h"
 
 namespace lockstep {
 namespace {
 
+using proto::Tally;
+
 void AppendWithPrefix(std::string_view prefix, const Figures& figures, Figures& to) {
   for (const auto& [name, value] : figures) to.emplace_back(absl::StrCat(prefix, name), value);
 }
 
-}  // namespace
+double Speed(const Tally& tally) {
+  return tally.seconds() > 0 ? static_cast<double>(tally.samples()) / tally.seconds() : 0;
+}
+double LossSum(const Tally& tally) { return tally.metrics().empty() ? 0 : tally.metrics(0).sum(); }
 
-void Reporter::Tally::Add(int64_t more_samples, double more_seconds,
-                          std::span<const double> more_sums) {
-  ++steps;
-  samples += more_samples;
-  seconds += more_seconds;
-  sums.resize(more_sums.size());
-  for (size_t i = 0; i < sums.size(); ++i) sums[i] += more_sums[i];
+// It goes into JSON as it is.
+bool IsName(std::string_view name) {
+  return !name.empty() && name.size() <= 100 &&
+         std::ranges::all_of(name, [](char c) { return absl::ascii_isalnum(c) || c == '_'; });
 }
 
-Reporter::Reporter(proto::Job job, const Layout& layout)
-    : job_(std::move(job)),
-      metrics_(layout.tensors().begin(), layout.tensors().begin() + layout.num_metrics()) {}
+}  // namespace
+
+void Reporter::Restore(const proto::Manifest& manifest) {
+  tallies_ = manifest.tallies();
+  tallies_.mutable_whole_job()->set_steps(manifest.step());
+  validation_.clear();
+  most_steps_done_ = std::max(most_steps_done_, manifest.step());
+}
+
+template <typename Report>
+void Reporter::Add(const Report& report, Tally& tally) const {
+  tally.set_samples(tally.samples() + report.samples());
+  for (int i = 0; i < report.sums_size(); ++i) {
+    proto::Metric metric;
+    metric.set_name(layout_.tensors()[i].name());
+    metric.set_sum(report.sums(i));
+    metric.set_count(static_cast<double>(report.samples()));
+    AddMetric(metric, *tally.mutable_metrics());
+  }
+  for (const proto::Metric& metric : report.metrics()) {
+    if (IsName(metric.name())) AddMetric(metric, *tally.mutable_metrics());
+  }
+}
 
 Figures Reporter::Means(const Tally& tally) const {
+  const auto known = std::ranges::subrange(layout_.tensors().begin(),
+                                           layout_.tensors().begin() + layout_.num_metrics());
   Figures means;
-  if (tally.samples == 0) return means;
-  for (size_t i = 0; i < metrics_.size(); ++i) {
-    means.emplace_back(metrics_[i].name(), MetricValue(metrics_[i], tally.sums[i], tally.samples));
+  for (const proto::Metric& metric : tally.metrics()) {
+    if (metric.count() <= 0) continue;
+    const auto spec = std::ranges::find(known, metric.name(), &proto::TensorSpec::name);
+    const double mean = metric.sum() / metric.count();
+    means.emplace_back(metric.name(),
+                       spec != known.end() && spec->report_root() ? std::sqrt(mean) : mean);
   }
-  std::ranges::rotate(means, means.begin() + 1);
+  std::ranges::stable_partition(means, [](const auto& mean) { return mean.first != "loss"; });
   return means;
 }
 
 bool Reporter::AddStep(const proto::Plan& plan, const proto::StepReport& report,
                        SchedulerEffects& effects) {
-  const int64_t index = steps_done_ - plan.first_step();
-  if (report.step() != steps_done_ || index >= plan.budget() ||
-      report.sums_size() != std::ssize(metrics_))
+  if (report.step() != steps_done() || report.step() >= EndStep(plan) ||
+      report.sums_size() != layout_.num_metrics() || report.samples() < 0 ||
+      report.samples() > INT32_MAX)
     return false;
-  const int64_t samples = SamplesOfStep(plan, index);
-  for (Tally* tally : {&whole_job_, &epoch_, &window_})
-    tally->Add(samples, report.seconds(), report.sums());
-  if (++steps_done_ == plan.budget() / 2) first_half_ = epoch_;
-  if (window_.steps == job_.disp_batches()) LogWindow(plan, effects);
+  for (Tally* tally :
+       {tallies_.mutable_whole_job(), tallies_.mutable_epoch(), tallies_.mutable_window()}) {
+    Add(report, *tally);
+    tally->set_steps(tally->steps() + 1);
+    tally->set_seconds(tally->seconds() + report.seconds());
+    tally->set_staleness_sum(tally->staleness_sum() + report.staleness());
+    tally->set_most_staleness(std::max(tally->most_staleness(), report.staleness()));
+  }
+  tallies_.set_lr(report.lr());
+  if (steps_done() == plan.budget() / 2) *tallies_.mutable_first_half() = tallies_.epoch();
+  if (tallies_.window().steps() >= job_.disp_batches()) LogWindow(plan.epoch(), effects);
+  most_steps_done_ = std::max(most_steps_done_, steps_done());
   return true;
 }
 
-void Reporter::LogWindow(const proto::Plan& plan, SchedulerEffects& effects) {
-  const Tally window = std::exchange(window_, {});
-  recent_speed_ = window.Speed();
-  std::string line =
-      absl::StrFormat("Epoch[%d] Batch [%d-%d]\tSpeed: %.2f samples/sec", plan.epoch(),
-                      epoch_.steps - window.steps, epoch_.steps, window.Speed());
+void Reporter::LogWindow(int epoch, SchedulerEffects& effects) {
+  const Tally window = std::exchange(*tallies_.mutable_window(), {});
+  recent_speed_ = Speed(window);
+  std::string line = absl::StrFormat("Epoch[%d] Batch [%d-%d]\tSpeed: %.2f samples/sec", epoch,
+                                     tallies_.epoch().steps() - window.steps(),
+                                     tallies_.epoch().steps(), recent_speed_);
   for (const auto& [name, value] : Means(window))
     absl::StrAppendFormat(&line, "\t%s=%f", name, value);
   effects.Log(line);
-  AppendWithPrefix("batch/", Means(window), effects.scalars.emplace_back(steps_done_).figures);
+  if (steps_done() > most_steps_done_)
+    AppendWithPrefix("batch/", Means(window), effects.scalars.emplace_back(steps_done()).figures);
 }
 
-void Reporter::EndTraining(const proto::Plan& plan, SchedulerEffects& effects) {
-  for (const auto& [name, value] : Means(epoch_))
-    effects.Log(absl::StrFormat("Epoch[%d] Train-%s=%f", plan.epoch(), name, value));
-  effects.Log(absl::StrFormat("Epoch[%d] Time cost=%.3f", plan.epoch(), epoch_.seconds));
+void Reporter::EndTraining(int epoch, SchedulerEffects& effects) {
+  const Tally& tally = tallies_.epoch();
+  for (const auto& [name, value] : Means(tally))
+    effects.Log(absl::StrFormat("Epoch[%d] Train-%s=%f", epoch, name, value));
+  effects.Log(absl::StrFormat("Epoch[%d] Time cost=%.3f", epoch, tally.seconds()));
+  if (Staleness(job_) == 0 || tally.steps() == 0) return;
+  effects.Log(absl::StrFormat(
+      "Staleness in epoch %d: %.2f updates on average and %d at most, of %d allowed", epoch,
+      static_cast<double>(tally.staleness_sum()) / static_cast<double>(tally.steps()),
+      tally.most_staleness(), Staleness(job_)));
 }
 
 bool Reporter::AddValidation(const proto::Plan& plan, const proto::ValidationReport& report) {
-  return report.epoch() == plan.epoch() && report.slice() >= 0 &&
-         report.slice() < plan.slice_workers_size() && report.samples() >= 0 &&
-         report.samples() < int64_t{1} << 48 && report.sums_size() == std::ssize(metrics_) &&
+  return report.slice() >= 0 && report.slice() < plan.slice_workers_size() &&
+         report.samples() >= 0 && report.samples() < int64_t{1} << 48 &&
+         report.sums_size() <= layout_.num_metrics() &&
          validation_.emplace(report.slice(), report).second;
 }
 
-absl::Status Reporter::EndEpoch(const proto::Plan& plan, SchedulerEffects& effects) {
-  Tally validation;
-  for (const auto& [slice, report] : std::exchange(validation_, {}))
-    validation.Add(report.samples(), 0, report.sums());
-  for (const auto& [name, value] : Means(validation)) {
-    if (!std::isfinite(value)) {
-      return Failure("the validation ", name, " after epoch ", plan.epoch(),
+absl::Status Reporter::EndValidation(int epoch, SchedulerEffects& effects) {
+  Tally pass;
+  for (const auto& [slice, report] : std::exchange(validation_, {})) Add(report, pass);
+  for (const auto& [name, value] : Means(pass)) {
+    if (!std::isfinite(value))
+      return Failure("the validation ", name, " after epoch ", epoch,
                      " is not finite; look for Inf or NaN in the validation data");
-    }
-    effects.Log(absl::StrFormat("Epoch[%d] Validation-%s=%f", plan.epoch(), name, value));
+    effects.Log(absl::StrFormat("Epoch[%d] Validation-%s=%f", epoch, name, value));
   }
-  Figures figures = {{"lr", LearningRate(job_, plan, steps_done_ - 1)},
-                     {"samples_per_second", epoch_.Speed()}};
-  AppendWithPrefix("train_", Means(epoch_), figures);
-  AppendWithPrefix("val_", Means(validation), figures);
-  effects.scalars.push_back({steps_done_, figures});
-  figures.insert(figures.begin(),
-                 {{"epoch", plan.epoch()}, {"steps", epoch_.steps}, {"samples", epoch_.samples}});
-  if (validation.samples > 0) figures.emplace_back("val_samples", validation.samples);
-  effects.epochs.push_back(std::move(figures));
-  WarnIfLossIsStuck(plan, effects);
-  epoch_ = window_ = {};
+  Tally& all = *tallies_.mutable_validation();
+  all.set_samples(all.samples() + pass.samples());
+  for (const proto::Metric& metric : pass.metrics()) AddMetric(metric, *all.mutable_metrics());
   return absl::OkStatus();
 }
 
-// Compares an epoch with the first, or the two halves of a job that has only one.
-void Reporter::WarnIfLossIsStuck(const proto::Plan& plan, SchedulerEffects& effects) {
-  constexpr double kSmallestMove = 0.01;
-  std::optional<double> before = first_epoch_loss_;
-  double after = epoch_.Loss();
-  if (!first_epoch_loss_) first_epoch_loss_ = after;
-  if (job_.num_epochs() == 1 && first_half_.samples > 0) {
-    before = first_half_.Loss();
-    after = (epoch_.sums[0] - first_half_.sums[0]) /
-            static_cast<double>(epoch_.samples - first_half_.samples);
+void Reporter::EndEpoch(int epoch, SchedulerEffects& effects) {
+  const Tally& training = tallies_.epoch();
+  Figures figures = {{"lr", tallies_.lr()}, {"samples_per_second", Speed(training)}};
+  AppendWithPrefix("train_", Means(training), figures);
+  AppendWithPrefix("val_", Means(tallies_.validation()), figures);
+  if (Staleness(job_) > 0) figures.emplace_back("max_staleness", training.most_staleness());
+  if (epoch >= epochs_written_) {
+    epochs_written_ = epoch + 1;
+    effects.scalars.push_back({steps_done(), figures});
+    figures.insert(
+        figures.begin(),
+        {{"epoch", epoch}, {"steps", training.steps()}, {"samples", training.samples()}});
+    if (tallies_.validation().samples() > 0)
+      figures.emplace_back("val_samples", tallies_.validation().samples());
+    effects.epochs.push_back(std::move(figures));
   }
-  if (warned_of_loss_ || !before || std::abs(after - *before) >= kSmallestMove * std::abs(*before))
+  if (training.samples() > 0) WarnIfLossIsStuck(effects);
+  tallies_.clear_epoch();
+  tallies_.clear_window();
+  tallies_.clear_validation();
+}
+
+// Compares an epoch with the first, or the two halves of a job that has only one.
+void Reporter::WarnIfLossIsStuck(SchedulerEffects& effects) {
+  constexpr double kSmallestMove = 0.01;
+  const Tally& epoch = tallies_.epoch();
+  const Tally& half = tallies_.first_half();
+  std::optional<double> before;
+  double after = LossSum(epoch) / static_cast<double>(epoch.samples());
+  if (tallies_.has_first_epoch_loss()) {
+    before = tallies_.first_epoch_loss();
+  } else {
+    tallies_.set_first_epoch_loss(after);
+  }
+  if (job_.num_epochs() == 1 && half.samples() > 0) {
+    before = LossSum(half) / static_cast<double>(half.samples());
+    after =
+        (LossSum(epoch) - LossSum(half)) / static_cast<double>(epoch.samples() - half.samples());
+  }
+  if (warned_of_loss_ || !before ||
+      !(std::abs(after - *before) < kSmallestMove * std::abs(*before)))
     return;
   warned_of_loss_ = true;
-  effects.Warn(
-      absl::StrFormat("the loss has not moved (%.4g, then %.4g). Likely causes: too few updates "
-                      "(%d so far; a smaller "
-                      "global batch or more epochs give more) or the learning rate (%.3g)",
-                      *before, after, steps_done_, LearningRate(job_, plan, steps_done_ - 1)));
+  effects.Warn(absl::StrFormat(
+      "the loss has not moved (%.4g, then %.4g). Likely causes: too few updates (%d so far; a "
+      "smaller global batch or more epochs give more) or the learning rate (%.3g)",
+      *before, after, steps_done(), tallies_.lr()));
 }
 
 void Reporter::AddToStatus(proto::JobStatus& status) const {
-  status.set_step(steps_done_);
-  status.set_samples_per_second(recent_speed_ > 0 ? recent_speed_ : whole_job_.Speed());
-  if (steps_done_ == 0) return;
-  status.set_seconds_left(whole_job_.seconds / static_cast<double>(steps_done_) *
-                          static_cast<double>(status.total_steps() - steps_done_));
+  status.set_step(steps_done());
+  status.set_samples_per_second(recent_speed_ > 0 ? recent_speed_ : Speed(tallies_.whole_job()));
+  if (steps_done() == 0 || status.total_steps() < steps_done()) return;
+  status.set_seconds_left(tallies_.whole_job().seconds() / static_cast<double>(steps_done()) *
+                          static_cast<double>(status.total_steps() - steps_done()));
 }
 
 }  // namespace lockstep

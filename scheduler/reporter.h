@@ -1,62 +1,56 @@
 #pragma once
 
 #include <map>
-#include <optional>
-#include <vector>
 
 #include "kvstore/layout.h"
+#include "proto/checkpoint.pb.h"
 #include "proto/status.pb.h"
 #include "scheduler/effects.h"
 
 namespace lockstep {
 
 // Turns the sums that servers and workers report into the whole job's metrics: MXNet's log lines,
-// metrics.jsonl and TensorBoard's scalars.
+// metrics.jsonl and TensorBoard's scalars. What a rollback replays is written only once.
 class Reporter {
  public:
-  Reporter(proto::Job job, const Layout& layout);
+  // Both must outlive it.
+  Reporter(const proto::Job& job, const Layout& layout) : job_(job), layout_(layout) {}
+
+  const proto::Tallies& tallies() const { return tallies_; }
+  void Restore(const proto::Manifest& manifest);
+  int64_t steps_done() const { return tallies_.whole_job().steps(); }
+  int64_t most_steps_done() const { return most_steps_done_; }
 
   // These return false, and change nothing, for a report that does not fit the plan.
   bool AddStep(const proto::Plan& plan, const proto::StepReport& report, SchedulerEffects& effects);
   bool AddValidation(const proto::Plan& plan, const proto::ValidationReport& report);
-
-  int64_t steps_done() const { return steps_done_; }
+  bool IsValidated(int slice) const { return validation_.contains(slice); }
   int slices_validated() const { return static_cast<int>(validation_.size()); }
 
-  // In each epoch, call the first when its steps are done and the second after any validation.
-  void EndTraining(const proto::Plan& plan, SchedulerEffects& effects);
-  absl::Status EndEpoch(const proto::Plan& plan, SchedulerEffects& effects);
+  // Call one of the first two after each pass, and the last after an epoch's last pass.
+  void EndTraining(int epoch, SchedulerEffects& effects);
+  absl::Status EndValidation(int epoch, SchedulerEffects& effects);
+  void EndEpoch(int epoch, SchedulerEffects& effects);
 
+  // `status` has its total steps.
   void AddToStatus(proto::JobStatus& status) const;
 
  private:
-  struct Tally {
-    void Add(int64_t more_samples, double more_seconds, std::span<const double> more_sums);
-    double Speed() const { return seconds > 0 ? static_cast<double>(samples) / seconds : 0; }
-    double Loss() const { return sums[0] / static_cast<double>(samples); }
+  template <typename Report>
+  void Add(const Report& report, proto::Tally& tally) const;
+  // The loss last, as users look for accuracy first.
+  Figures Means(const proto::Tally& tally) const;
+  void LogWindow(int epoch, SchedulerEffects& effects);
+  void WarnIfLossIsStuck(SchedulerEffects& effects);
 
-    int64_t steps = 0;
-    int64_t samples = 0;
-    double seconds = 0;
-    std::vector<double> sums;
-  };
-
-  // The loss last, as users look for accuracy first. Empty if the tally has no samples.
-  Figures Means(const Tally& tally) const;
-  void LogWindow(const proto::Plan& plan, SchedulerEffects& effects);
-  void WarnIfLossIsStuck(const proto::Plan& plan, SchedulerEffects& effects);
-
-  const proto::Job job_;
-  std::vector<proto::TensorSpec> metrics_;
-  int64_t steps_done_ = 0;
-  Tally whole_job_;
-  Tally epoch_;
-  Tally window_;
-  Tally first_half_;  // Of epoch 0.
-  double recent_speed_ = 0;
-  std::optional<double> first_epoch_loss_;
-  bool warned_of_loss_ = false;
+  const proto::Job& job_;
+  const Layout& layout_;
+  proto::Tallies tallies_;
   std::map<int, proto::ValidationReport> validation_;  // By slice, the order in which they add up.
+  double recent_speed_ = 0;
+  bool warned_of_loss_ = false;
+  int64_t most_steps_done_ = 0;
+  int epochs_written_ = 0;
 };
 
 }  // namespace lockstep

@@ -1,8 +1,11 @@
 #include "scheduler/results.h"
 
 #include <bit>
+#include <nlohmann/json.hpp>
 
 #include "absl/crc/crc32c.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "base/host.h"
 #include "base/text.h"
@@ -19,9 +22,36 @@ std::string WithChecksum(std::string_view bytes) {
 
 }  // namespace
 
-absl::Status MetricsWriter::WriteEpoch(const Figures& figures) const {
-  ASSIGN_OR_RETURN(const AppendFile file, AppendFile::Open(MetricsPath(folder_)));
-  return file.Append(FiguresJson(figures) + "\n");
+absl::Status CutMetricsAt(const std::string& folder, int epoch) {
+  if (!Exists(MetricsPath(folder))) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(MetricsPath(folder), 1 << 30));
+  std::string kept;
+  for (const std::string_view line : absl::StrSplit(NormalizeText(bytes), '\n')) {
+    const auto figures = nlohmann::json::parse(
+        line, [](int depth, auto, auto&) { return depth < 2; }, /*allow_exceptions=*/false);
+    if (figures.is_object() && figures.contains("epoch") && figures["epoch"].is_number() &&
+        figures["epoch"] < epoch)
+      absl::StrAppend(&kept, absl::StripAsciiWhitespace(line), "\n");
+  }
+  return kept == bytes ? absl::OkStatus() : ReplaceFile(MetricsPath(folder), {{kept}});
+}
+
+absl::Status MetricsWriter::WriteEpoch(const Figures& figures) {
+  absl::StrAppend(&unwritten_, FiguresJson(figures), "\n");
+  return Flush();
+}
+
+absl::Status MetricsWriter::Flush() {
+  if (unwritten_.empty()) return absl::OkStatus();
+  const std::string path = MetricsPath(folder_);
+  ASSIGN_OR_RETURN(const AppendFile file, AppendFile::Open(path));
+  std::error_code error;
+  const uintmax_t size = std::filesystem::file_size(path, error);
+  absl::Status status = file.Append(unwritten_);
+  if (status.ok()) unwritten_.clear();
+  if (!status.ok() && !error)
+    std::filesystem::resize_file(path, size, error);  // No torn line stays.
+  return status;
 }
 
 absl::Status MetricsWriter::WriteScalars(const SchedulerEffects::Scalars& scalars) {

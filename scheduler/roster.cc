@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/shape.h"
 #include "base/text.h"
+#include "job/job.h"
 
 namespace lockstep {
 namespace {
@@ -16,10 +17,13 @@ using proto::Heartbeat;
 
 std::string RoleName(proto::Role role) { return absl::AsciiStrToLower(proto::Role_Name(role)); }
 
-std::string StateOf(const Member& member) {
-  if (member.left) return "exited";
-  if (!member.registered()) return "not registered";
-  switch (member.progress.activity()) {
+}  // namespace
+
+std::string Member::Activity() const {
+  if (state == State::kLeft) return "exited";
+  if (state == State::kLost) return "lost";
+  if (state == State::kExpected) return restarts > 0 ? "restarting" : "not registered";
+  switch (progress.activity()) {
     case Heartbeat::STARTING:
       return "starting";
     case Heartbeat::DATA:
@@ -33,46 +37,71 @@ std::string StateOf(const Member& member) {
   }
 }
 
-}  // namespace
-
 std::string Member::Name() const {
   return role == proto::LAUNCHER ? "the launcher" : absl::StrCat(RoleName(role), " ", rank);
 }
 
 std::string Member::Description() const {
-  return registration.host_name().empty() ? Name()
-                                          : absl::StrCat(Name(), " on ", registration.host_name());
+  return host.empty() ? Name() : absl::StrCat(Name(), " on ", host);
 }
 
-Roster::Roster(int num_workers, int num_servers)
-    : num_workers_(num_workers), num_servers_(num_servers) {
-  for (int rank = 0; rank < num_workers; ++rank) members_.push_back({proto::WORKER, rank});
-  for (int rank = 0; rank < num_servers; ++rank) members_.push_back({proto::SERVER, rank});
-  members_.push_back({proto::LAUNCHER, 0});
+Roster::Roster(int num_workers, int num_servers, absl::Time now) : first_workers_(num_workers) {
+  AddPlaces(proto::WORKER, num_workers, 0, now);
+  AddPlaces(proto::SERVER, num_servers, 0, now);
+  AddPlaces(proto::LAUNCHER, 1, 0, now);
 }
 
-std::span<Member> Roster::WithRole(proto::Role role) {
-  if (role == proto::WORKER) return workers();
-  if (role == proto::SERVER) return servers();
-  return std::span(members_).last(role == proto::LAUNCHER ? 1 : 0);
+void Roster::AddPlaces(proto::Role role, int count, int launcher, absl::Time now) {
+  for (int i = 0; i < count; ++i) {
+    Member& member = members_[role].emplace_back();
+    member.role = role;
+    member.rank = static_cast<int>(members_[role].size()) - 1;
+    member.launcher = launcher;
+    member.expected_since = now;
+  }
 }
 
 absl::StatusOr<Member*> Roster::Admit(const std::string& peer, const proto::Register& registration,
                                       absl::Time now) {
-  const std::span<Member> places = WithRole(registration.role());
-  const auto first_free = std::ranges::find_if_not(places, &Member::registered);
-  Member* member = Find(registration.role(), registration.has_rank()
-                                                 ? registration.rank()
-                                                 : static_cast<int>(first_free - places.begin()));
+  if (!proto::Role_IsValid(registration.role())) return BadInput("it has no known role");
+  std::deque<Member>& places = members_[registration.role()];
+  int rank =
+      registration.has_rank()
+          ? registration.rank()
+          : static_cast<int>(std::ranges::find_if(places,
+                                                  [](const Member& place) {
+                                                    return !place.is_present() &&
+                                                           place.state != Member::State::kLeft;
+                                                  }) -
+                             places.begin());
+  if (const int count = registration.new_workers(); registration.has_new_workers()) {
+    if (registration.role() != proto::LAUNCHER || count < 1 ||
+        count > kMaxNodes - std::ssize(workers()))
+      return BadInput("a job can have up to ", kMaxNodes, " workers");
+    rank = static_cast<int>(places.size());
+    AddPlaces(proto::LAUNCHER, 1, rank, now);
+    AddPlaces(proto::WORKER, count, rank, now);
+  }
+  Member* member = Find(registration.role(), rank);
   if (member == nullptr)
     return BadInput("the job has room for ",
                     Count(std::ssize(places), RoleName(registration.role())), " only");
-  if (member->registered()) return BadInput(member->Description(), " has registered already");
-  member->peer = peer;
-  member->registration = registration;
-  member->last_heard = member->speed_mark.first = now;
+  if (member->is_present() || member->state == Member::State::kLeft)
+    return BadInput(member->Description(), " has registered already");
+  static_cast<Incarnation&>(*member) = {
+      .peer = peer, .registration = registration, .last_heard = now, .speed_mark = {now, 0}};
+  member->state = Member::State::kPresent;
+  member->host = registration.host_name();
+  ++member->incarnation;
   by_peer_[peer] = member;
   return member;
+}
+
+void Roster::Dismiss(Member& member, Member::State state) {
+  by_peer_.erase(member.peer);
+  member.state = state;
+  member.opening_shard.reset();
+  member.request.reset();
 }
 
 Member* Roster::Find(const std::string& peer) {
@@ -81,12 +110,14 @@ Member* Roster::Find(const std::string& peer) {
 }
 
 Member* Roster::Find(proto::Role role, int rank) {
-  const std::span<Member> places = WithRole(role);
+  if (!proto::Role_IsValid(role)) return nullptr;
+  std::deque<Member>& places = members_[role];
   return rank >= 0 && rank < std::ssize(places) ? &places[rank] : nullptr;
 }
 
 void Roster::NoteProgress(Member& member, const Heartbeat& progress, absl::Time now) {
   member.progress = progress;
+  member.progress.clear_spans();
   const auto [then, samples] = member.speed_mark;
   if (now - then < absl::Seconds(1) || progress.samples() <= samples) return;
   member.samples_per_second =
@@ -111,38 +142,41 @@ int Roster::ThreadsPerWorker() const {
   return threads;
 }
 
-std::vector<std::vector<int>> Roster::GpusOfWorkers(const proto::Job& job) const {
-  std::map<std::string, std::vector<const Member*>> sharing;
-  for (const Member& worker : workers()) {
-    if (!worker.ready->gpu_ids().empty())
-      sharing[absl::StrJoin(worker.ready->gpu_ids(), ",")].push_back(&worker);
-  }
-  std::vector<std::vector<int>> gpus(num_workers_);
-  for (const auto& [ids, group] : sharing) {
-    const int count = group[0]->ready->gpu_ids_size();
-    for (int i = 0; i < std::ssize(group); ++i) {
-      std::vector<int>& own = gpus[group[i]->rank];
-      own.assign(job.gpus().begin(), job.gpus().end());
-      if (!own.empty()) continue;
-      const Range share = EvenPart(count, std::ssize(group), i);
-      for (int64_t gpu = share.begin; gpu < share.end; ++gpu) own.push_back(static_cast<int>(gpu));
-      if (own.empty()) own.push_back(i % count);
-    }
-  }
+std::vector<int> Roster::GpusOf(const Member& worker, const proto::Job& job) const {
+  const int count = worker.ready->gpu_ids_size();
+  if (count == 0) return {};
+  if (!job.gpus().empty()) return {job.gpus().begin(), job.gpus().end()};
+  const auto sees_the_same = [&](const Member& other) {
+    return other.ready && std::ranges::equal(other.ready->gpu_ids(), worker.ready->gpu_ids());
+  };
+  const int64_t place =
+      std::count_if(workers().begin(), workers().begin() + worker.rank, sees_the_same);
+  const Range share = EvenPart(count, std::ranges::count_if(workers(), sees_the_same), place);
+  std::vector<int> gpus;
+  for (int64_t gpu = share.begin; gpu < share.end; ++gpu) gpus.push_back(static_cast<int>(gpu));
+  if (gpus.empty()) gpus.push_back(static_cast<int>(place % count));
   return gpus;
 }
 
-std::string Roster::Laggards() const {
-  std::vector<std::string> busy;
-  std::set<int> awaited;
-  for (const Member& worker : workers()) {
+std::vector<Member*> Roster::BusyWorkers() {
+  std::vector<Member*> busy;
+  for (Member& worker : workers()) {
     const Heartbeat::Activity activity = worker.progress.activity();
-    awaited.insert(worker.progress.waiting_for().begin(), worker.progress.waiting_for().end());
-    if (activity == Heartbeat::WAITING || activity == Heartbeat::IDLE) continue;
-    busy.push_back(absl::StrCat(worker.Description(), " (", StateOf(worker), ", step ",
-                                worker.progress.step(), ")"));
+    if (worker.is_present() && activity != Heartbeat::WAITING && activity != Heartbeat::IDLE)
+      busy.push_back(&worker);
   }
+  return busy;
+}
+
+std::string Roster::Laggards() {
+  std::vector<std::string> busy;
+  for (const Member* worker : BusyWorkers())
+    busy.push_back(absl::StrCat(worker->Description(), " (", worker->Activity(), ", step ",
+                                worker->progress.step(), ")"));
   if (!busy.empty()) return ListOfNames(busy);
+  std::set<int> awaited;
+  for (const Member& worker : workers())
+    awaited.insert(worker.progress.waiting_for().begin(), worker.progress.waiting_for().end());
   for (const Member& server : servers()) {
     if (awaited.empty() || awaited.contains(server.rank)) busy.push_back(server.Description());
   }
@@ -154,24 +188,27 @@ void Roster::AddToStatus(absl::Time now, proto::JobStatus& status) const {
     const Heartbeat& progress = member.progress;
     proto::JobStatus::Node& node = *status.add_nodes();
     node.set_name(member.Name());
-    node.set_host(member.registration.host_name());
+    node.set_host(member.host);
     node.set_pid(member.registration.pid());
-    node.set_state(StateOf(member));
+    node.set_state(member.Activity());
     node.set_step(progress.step());
     node.set_samples_per_second(member.samples_per_second);
     node.set_data_seconds(progress.data_seconds());
     node.set_compute_seconds(progress.compute_seconds());
     node.set_waiting_seconds(progress.waiting_seconds());
-    node.set_silent_seconds(
-        member.registered() && !member.left ? absl::ToDoubleSeconds(now - member.last_heard) : 0);
+    node.set_silent_seconds(member.is_present() ? absl::ToDoubleSeconds(now - member.last_heard)
+                                                : 0);
     node.set_dropped_messages(progress.dropped_messages());
     node.set_refused_connections(progress.refused_connections());
     node.set_peak_memory_bytes(progress.peak_memory_bytes());
     node.set_tcp_bytes(progress.tcp_bytes());
-    if (member.left) continue;
+    node.set_pushed_bytes(progress.pushed_bytes());
+    node.set_cpu_seconds(progress.cpu_seconds());
+    node.set_restarts(member.restarts);
+    if (!member.is_present()) continue;
     for (const int rank : progress.waiting_for()) {
       node.add_waiting_for(
-          Member{member.role == proto::WORKER ? proto::SERVER : proto::WORKER, rank}.Name());
+          absl::StrCat(member.role == proto::WORKER ? "server " : "worker ", rank));
     }
   }
 }

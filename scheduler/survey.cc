@@ -3,36 +3,37 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "base/text.h"
 #include "job/job.h"
 
 namespace lockstep {
 namespace {
 
 using proto::Ready;
+using proto::Shard;
 
-struct DataReport {
-  int64_t (Ready::*samples)() const;
-  uint32_t (Ready::*fingerprint)() const;
+// The training data or the validation data.
+struct Half {
+  const std::string& (proto::Job::*path)() const;
+  int64_t (Shard::*samples)() const;
+  uint32_t (Shard::*fingerprint)() const;
+
+  bool IsSame(const Shard& a, const Shard& b) const {
+    return (a.*samples)() == (b.*samples)() && (a.*fingerprint)() == (b.*fingerprint)();
+  }
 };
 
-absl::StatusOr<std::vector<int64_t>> Shards(const std::string& path,
-                                            std::span<const Member> workers, DataReport report) {
-  const Ready& first = *workers[0].ready;
-  std::vector<int64_t> shards;
-  for (const Member& worker : workers) {
-    const Ready& ready = *worker.ready;
-    const int64_t samples = (ready.*report.samples)();
-    if (IsSharded(path) || shards.empty()) {
-      shards.push_back(samples);
-    } else if (samples != shards[0] ||
-               (ready.*report.fingerprint)() != (first.*report.fingerprint)()) {
-      return BadInput(path, " differs between hosts: ", workers[0].Description(), " finds ",
-                      shards[0], " samples and ", worker.Description(), " finds ", samples,
-                      samples == shards[0] ? " other ones" : "",
-                      "; put {rank} in the path if these are shards");
-    }
-  }
-  return shards;
+const Half kTrain = {&proto::Job::data_train, &Shard::train_samples, &Shard::train_fingerprint};
+const Half kVal = {&proto::Job::data_val, &Shard::val_samples, &Shard::val_fingerprint};
+
+std::vector<int64_t> Sizes(const proto::Job& job, const std::vector<Shard>& shards,
+                           const Half& half) {
+  std::vector<int64_t> sizes;
+  for (const Shard& shard :
+       std::span(shards).first(IsSharded((job.*half.path)()) ? shards.size() : 1))
+    sizes.push_back((shard.*half.samples)());
+  if (std::ranges::all_of(sizes, [](int64_t samples) { return samples == 0; })) sizes.clear();
+  return sizes;
 }
 
 std::string FieldsText(const Ready& ready) {
@@ -43,47 +44,109 @@ std::string FieldsText(const Ready& ready) {
   });
 }
 
-bool SameTensors(const Ready& a, const Ready& b) {
-  return std::ranges::equal(a.tensors(), b.tensors(), {}, &proto::TensorSpec::SerializeAsString,
-                            &proto::TensorSpec::SerializeAsString);
-}
-
-bool AllEmpty(const std::vector<int64_t>& shards) {
-  return std::ranges::all_of(shards, [](int64_t samples) { return samples == 0; });
+// Such as "fc.weight [10, 4] against fc.weight [5, 4]", or "" if they are alike.
+std::string FirstDifference(const TensorSpecs& a, const TensorSpecs& b, bool with_metrics) {
+  const auto texts = [&](const TensorSpecs& tensors) {
+    std::vector<std::string> all;
+    for (const proto::TensorSpec& tensor : tensors) {
+      if (with_metrics || tensor.kind() != proto::TensorSpec::METRIC)
+        all.push_back(absl::StrCat(tensor.kind() == proto::TensorSpec::TABLE ? "the table " : "",
+                                   tensor.name(), " ", ShapeText(tensor.shape())));
+    }
+    all.emplace_back("no further tensor");
+    return all;
+  };
+  const std::vector<std::string> first = texts(a);
+  const std::vector<std::string> second = texts(b);
+  const auto [one, other] = std::ranges::mismatch(first, second);
+  return one == first.end() || other == second.end() ? "" : absl::StrCat(*one, " against ", *other);
 }
 
 }  // namespace
 
-absl::StatusOr<Survey> Survey::Of(const proto::Job& job, std::span<const Member> workers) {
+std::vector<int> HomeShards(int rank, int num_workers, int num_shards) {
+  if (rank >= std::min(num_workers, num_shards)) return {rank % num_shards};
+  std::vector<int> shards;
+  for (int shard = rank; shard < num_shards; shard += num_workers) shards.push_back(shard);
+  return shards;
+}
+
+absl::StatusOr<Survey> Survey::Of(const proto::Job& job, const Roster& roster) {
   Survey survey;
-  ASSIGN_OR_RETURN(survey.train_shards, Shards(job.data_train(), workers,
-                                               {&Ready::train_samples, &Ready::train_fingerprint}));
-  if (AllEmpty(survey.train_shards))
-    return BadInput("the training data ", job.data_train(), " holds no samples");
-  ASSIGN_OR_RETURN(survey.val_shards,
-                   Shards(job.data_val(), workers, {&Ready::val_samples, &Ready::val_fingerprint}));
-  if (AllEmpty(survey.val_shards)) {
-    if (!job.data_val().empty())
+  survey.shards.resize(job.num_shards());
+  for (const Member& worker : roster.workers() | std::views::reverse) {
+    if (!worker.ready)
+      return Failure(worker.Description(), " exited with status 0 before it trained");
+    for (const Shard& shard : worker.ready->shards()) survey.shards[shard.number()] = shard;
+    if (worker.ready->tensors().empty()) continue;
+    survey.model = *worker.ready;
+    survey.witness = worker.Description();
+  }
+  if (survey.is_native()) {
+    survey.train_shards = Sizes(job, survey.shards, kTrain);
+    survey.val_shards = Sizes(job, survey.shards, kVal);
+    if (survey.train_shards.empty())
+      return BadInput("the training data ", job.data_train(), " holds no samples");
+    if (survey.val_shards.empty() && !job.data_val().empty())
       return BadInput("the validation data ", job.data_val(), " holds no samples");
-    survey.val_shards.clear();
   }
-  const auto has_samples = [](const Member& worker) { return worker.ready->train_samples() != 0; };
-  const Member& model = *std::ranges::find_if(workers, has_samples);
-  survey.model = *model.ready;
-  for (const Member& worker : workers) {
-    if (!has_samples(worker)) continue;
-    if (FieldsText(*worker.ready) != FieldsText(survey.model)) {
-      return BadInput("the shards differ: ", model.Description(), " has ", FieldsText(survey.model),
-                      " and ", worker.Description(), " has ", FieldsText(*worker.ready));
-    }
-    if (!SameTensors(*worker.ready, survey.model)) {
-      return BadInput("the model ", job.model(), " differs between ", model.Description(), " and ",
-                      worker.Description());
-    }
-  }
+  for (const Member& worker : roster.workers()) RETURN_IF_ERROR(survey.CheckWorker(job, worker));
   ASSIGN_OR_RETURN(survey.layout, Layout::Make(survey.model.tensors()));
   if (survey.layout.num_metrics() == 0) return BadInput("the model has no loss");
   return survey;
+}
+
+absl::Status Survey::CheckShard(const proto::Job& job, const Member& worker,
+                                const Shard& shard) const {
+  for (const Half& half : {kTrain, kVal}) {
+    const std::string& path = (job.*half.path)();
+    const Shard& known = shards[IsSharded(path) ? shard.number() : 0];
+    if (half.IsSame(shard, known)) continue;
+    const int64_t samples = (shard.*half.samples)();
+    return BadInput(ShardPath(path, shard.number()), " differs between hosts: the job has ",
+                    (known.*half.samples)(), " samples and ", worker.Description(), " finds ",
+                    samples, samples == (known.*half.samples)() ? " other ones" : "",
+                    IsSharded(path) ? "" : "; put {rank} in the path if these are shards");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Survey::CheckWorker(const proto::Job& job, const Member& worker) const {
+  const Ready& ready = *worker.ready;
+  if (ready.kind() != model.kind())
+    return BadInput(witness, " and ", worker.Description(), " run different kinds of program");
+  for (const Shard& shard : ready.shards()) RETURN_IF_ERROR(CheckShard(job, worker, shard));
+  if (ready.tensors().empty()) return absl::OkStatus();
+  if (FieldsText(ready) != FieldsText(model))
+    return BadInput("the shards differ: ", witness, " has ", FieldsText(model), " and ",
+                    worker.Description(), " has ", FieldsText(ready));
+  const std::string difference =
+      FirstDifference(model.tensors(), ready.tensors(), /*with_metrics=*/true);
+  if (!difference.empty() || ready.model_fingerprint() != model.model_fingerprint())
+    return BadInput("the model ", model.model_name(), " differs between ", witness, " and ",
+                    worker.Description(), difference.empty() ? "" : ": " + difference);
+  if (ready.job().SerializeAsString() != model.job().SerializeAsString())
+    return BadInput(witness, " and ", worker.Description(),
+                    " give their trainers a different batch size, seed, optimizer or clip_norm");
+  return absl::OkStatus();
+}
+
+absl::Status Survey::CheckResumes(const proto::Job& job, const proto::Manifest& manifest) const {
+  const std::string difference =
+      FirstDifference(model.tensors(), manifest.tensors(), /*with_metrics=*/false);
+  if (!difference.empty() || manifest.model_fingerprint() != model.model_fingerprint())
+    return BadInput("cannot resume: the model ", model.model_name(),
+                    " differs from the checkpoint's: ",
+                    difference.empty() ? "it has the same tensors, but other layers or another loss"
+                                       : difference);
+  for (int i = 0; i < std::min<int64_t>(std::ssize(shards), manifest.shards_size()); ++i) {
+    if (kTrain.IsSame(shards[i], manifest.shards(i))) continue;
+    const int64_t before = manifest.shards(i).train_samples();
+    return BadInput("cannot resume: the training data ", ShardPath(job.data_train(), i), " has ",
+                    shards[i].train_samples(), " samples, but the checkpoint's had ", before,
+                    before == shards[i].train_samples() ? " other ones" : "");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

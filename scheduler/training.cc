@@ -1,76 +1,130 @@
 #include "scheduler/training.h"
 
-#include <cmath>
-
 #include "absl/strings/str_format.h"
+#include "job/job.h"
 #include "kvstore/plan.h"
-#include "kvstore/starting_weights.h"
+#include "scheduler/assignment.h"
+#include "scheduler/opening.h"
 
 namespace lockstep {
 
 using proto::Control;
+using Purpose = Checkpointer::Purpose;
 
-Training::Training(const proto::Job& job, const Survey& survey, Roster& roster,
-                   StoredTensors starting_weights, SchedulerEffects& effects)
+Training::Training(proto::Job& job, const Survey& survey, Roster& roster, Checkpoint origin,
+                   std::vector<std::string> notes, absl::Time now, SchedulerEffects& effects)
     : job_(job),
       survey_(survey),
       roster_(roster),
-      starting_weights_(std::move(starting_weights)),
+      origin_(std::move(origin)),
+      notes_(std::move(notes)),
       reporter_(job, survey.layout),
-      plan_(TrainingPlan(job, static_cast<int>(roster.workers().size()), survey.train_shards, 0)),
-      window_(survey.layout.num_chunks()) {
-  MoveChunks(effects);
+      passes_(job, survey, roster),
+      checkpointer_(
+          job, survey.layout, [this] { return Describe(); }, now),
+      source_(origin_),
+      regroup_by_(now) {
+  if (job.resume()) {
+    checkpointer_.NoteSaved(origin_.manifest.step());
+    effects.resumes_at_epoch = origin_.manifest.course().epoch();
+  } else {
+    checkpointer_.SaveStart(now, effects);
+  }
+}
+
+proto::Manifest Training::Describe() const {
+  proto::Manifest manifest;
+  manifest.set_step(reporter_.steps_done());
+  *manifest.mutable_course() = passes_.course();
+  *manifest.mutable_tallies() = reporter_.tallies();
+  *manifest.mutable_job() = job_;
+  *manifest.mutable_tensors() = survey_.layout.tensors();
+  manifest.set_model_fingerprint(survey_.model.model_fingerprint());
+  manifest.mutable_shards()->Assign(survey_.shards.begin(), survey_.shards.end());
+  return manifest;
 }
 
 absl::StatusOr<bool> Training::OnMessage(Member& from, const Control& message, const Bytes& payload,
-                                         SchedulerEffects& effects) {
-  if (!Take(from, message, payload, effects)) return false;
-  RETURN_IF_ERROR(Advance(effects));
-  return true;
+                                         absl::Time now, SchedulerEffects& effects) {
+  if (from.role == proto::WORKER) return TakeFromWorker(from, message);
+  if (from.role != proto::SERVER) return false;
+  if (message.has_set_up()) from.set_up = message.set_up();
+  // All that a server sends before it has carried out the latest Setup is outdated.
+  if (message.has_set_up() || !group_ || !from.IsSetUp(setup_generation())) return true;
+  return TakeFromServer(from, message, payload, now, effects);
 }
 
-bool Training::Take(Member& from, const Control& message, const Bytes& payload,
-                    SchedulerEffects& effects) {
-  if (from.role == proto::WORKER) {
-    return phase_ == Phase::kValidating && message.has_validation_report() &&
-           reporter_.AddValidation(plan_, message.validation_report());
-  }
-  if (from.role != proto::SERVER) return false;
+bool Training::TakeFromServer(const Member& server, const Control& message, const Bytes& payload,
+                              absl::Time now, SchedulerEffects& effects) {
   switch (message.body_case()) {
-    case Control::kChunkLoaded:
-      return phase_ == Phase::kLoading && window_.Finish(message.chunk_loaded());
-    case Control::kEpochAccepted:
-      return phase_ == Phase::kPlanning && TakeAnswer(from, message.epoch_accepted());
+    case Control::kLoaded:
+      return group_->OnLoaded(message.loaded());
+    case Control::kPlanAccepted:
+      return accepted_.Take(server, message.plan_accepted()) ||
+             message.plan_accepted().generation() < plan_.generation();
+    case Control::kPlanDone:
+      return done_.Take(server, message.plan_done()) ||
+             message.plan_done().generation() < plan_.generation();
     case Control::kStepReports:
-      return phase_ == Phase::kTraining && TakeSteps(message.step_reports(), effects);
-    case Control::kSquaredNorms:
-      return phase_ == Phase::kTraining && TakeNorms(from, message.squared_norms(), effects);
-    case Control::kEpochDone:
-      return phase_ == Phase::kTraining && TakeAnswer(from, message.epoch_done());
-    case Control::kChunkFetched: {
-      const int chunk = message.chunk_fetched();
-      if (phase_ != Phase::kFetching || !survey_.layout.IsChunk(chunk) ||
-          payload.size() != survey_.layout.ChunkBytes(chunk) || !window_.Finish(chunk)) {
-        return false;
+      return is_in_pass() && TakeSteps(message.step_reports(), effects);
+    case Control::kSquaredNorms: {
+      if (phase_ != Phase::kTraining) return true;  // The next plan has the step redone.
+      const size_t with_chunks = std::min<size_t>(
+          group_->servers().size(),
+          survey_.layout.tables().empty() ? survey_.layout.num_chunks() : kMaxNodes);
+      if (const auto clip =
+              clipper_.Add(server.rank, message.squared_norms(), with_chunks, job_.clip_norm())) {
+        for (const Member* each : std::span(group_->servers()).first(with_chunks))
+          *effects.Send(each->peer).mutable_clip_scale() = *clip;
       }
-      model_->Add(chunk, payload.floats());
       return true;
     }
+    case Control::kHeld:
+    case Control::kFetched:
+      return checkpointer_.OnMessage(server, message, payload, *group_, now, effects);
     default:
       return false;
   }
 }
 
+absl::StatusOr<bool> Training::TakeFromWorker(Member& worker, const Control& message) {
+  if (message.has_set_up() && worker.setup_sent > 0) {
+    const bool is_new = !worker.set_up && has_begun_;
+    worker.set_up = message.set_up();
+    if (is_new) incidents_.NoteArrival(worker);
+    has_newcomer_ = has_newcomer_ || survey_.is_native();
+  } else if (const proto::Shard& shard = message.shard_opened();
+             message.has_shard_opened() && worker.opening_shard == shard.number()) {
+    worker.opening_shard.reset();
+    worker.adopted_shards[shard.number()] =
+        shard.has_problem() ? shard.problem()
+                            : std::string(survey_.CheckShard(job_, worker, shard).message());
+  } else if (message.has_request() && !survey_.is_native()) {
+    if (!passes_.TakeRequest(worker, message.request()) || !is_in_pass()) return true;
+    RETURN_IF_ERROR(passes_.CheckAgrees(worker));
+    has_newcomer_ = true;
+    if (!passes_.CanWork(worker)) phase_ = Phase::kAssigning;
+  } else if (message.has_validation_report()) {
+    // One of an earlier plan still counts if the weights were the same, but it is simpler redone.
+    return phase_ != Phase::kValidating ||
+           message.validation_report().generation() != plan_.generation() ||
+           reporter_.AddValidation(plan_, message.validation_report());
+  } else {
+    return false;
+  }
+  return true;
+}
+
 bool Training::TakeSteps(const proto::StepReports& reports, SchedulerEffects& effects) {
   for (const proto::StepReport& report : reports.steps()) {
-    const bool names_a_worker = roster_.Find(proto::WORKER, report.last_worker()) != nullptr;
-    if (!names_a_worker || !reporter_.AddStep(plan_, report, effects)) return false;
+    const Member* last = roster_.Find(proto::WORKER, report.last_worker());
+    if (last == nullptr || !reporter_.AddStep(plan_, report, effects)) return false;
+    checkpointer_.OnStep(reporter_.steps_done());
     if (const auto finding = stragglers_.Add(report)) {
       const Member& worker = roster_.workers()[finding->worker];
       effects.Warn(absl::StrFormat(
           "%s is a straggler: it held up %d of the last %d steps, which took %.0f%% of the time; "
-          "so far "
-          "it has spent %.1f s on data and %.1f s computing",
+          "so far it has spent %.1f s on data and %.1f s computing",
           worker.Description(), finding->steps_last, finding->steps, 100 * finding->time_share,
           worker.progress.data_seconds(), worker.progress.compute_seconds()));
     }
@@ -78,116 +132,286 @@ bool Training::TakeSteps(const proto::StepReports& reports, SchedulerEffects& ef
   return true;
 }
 
-bool Training::TakeNorms(const Member& server, const proto::SquaredNorms& norms,
-                         SchedulerEffects& effects) {
-  const std::vector<int> chunks =
-      survey_.layout.ChunksOf(server.rank, static_cast<int>(roster_.servers().size()));
-  if (norms.step() != clip_step_ || norms.norms_size() != std::ssize(chunks)) return false;
-  for (int i = 0; i < norms.norms_size(); ++i) squared_norms_[chunks[i]] = norms.norms(i);
-  if (std::ssize(squared_norms_) < survey_.layout.num_chunks()) return true;
-  double total = 0;
-  for (const auto& [chunk, norm] : std::exchange(squared_norms_, {})) total += norm;
-  proto::ClipScale clip;
-  clip.set_step(clip_step_++);
-  clip.set_scale(static_cast<float>(
-      std::min(1.0, job_.clip_norm() / (std::sqrt(total) + 1e-6))));  // As PyTorch does.
-  for (const Member& each : roster_.servers()) {
-    if (each.rank < survey_.layout.num_chunks())
-      *effects.Send(each.peer).mutable_clip_scale() = clip;
+void Training::OnLoss(const Member& node, const std::string& what, absl::Time now,
+                      SchedulerEffects& effects) {
+  // A restart is worth a short wait, since each server carries a share of the traffic.
+  constexpr absl::Duration kWaitForServer = absl::Milliseconds(1500);
+  const int64_t slices = node.role == proto::WORKER && is_in_pass()
+                             ? std::ranges::count(plan_.slice_workers(), node.rank)
+                             : 0;
+  const bool holds_model = node.role == proto::SERVER && (!group_ || group_->Has(node));
+  if (phase_ >= Phase::kFinished) return;
+  if (holds_model) {
+    group_.reset();
+    phase_ = Phase::kRegrouping;
+    regroup_by_ = now + kWaitForServer;
+  } else if (slices > 0) {
+    phase_ = Phase::kAssigning;
   }
-  return true;
-}
-
-bool Training::TakeAnswer(Member& server, int epoch) {
-  if (epoch != plan_.epoch() || !server.owes_answer) return false;
-  server.owes_answer = false;
-  --answers_owed_;
-  return true;
-}
-
-// A small model leaves some servers without a chunk. They get no plans.
-void Training::AskAllServers() {
-  for (Member& server : roster_.servers()) {
-    server.owes_answer = server.rank < survey_.layout.num_chunks();
-    answers_owed_ += server.owes_answer ? 1 : 0;
+  if (what.empty()) return;
+  if (holds_model || slices > 0) {
+    incidents_.NoteLoss(what, node, slices, now);
+  } else {
+    effects.Warn(what, "; it had no work, so none is lost");
   }
 }
 
-absl::Status Training::Advance(SchedulerEffects& effects) {
-  MoveChunks(effects);
-  if (phase_ == Phase::kLoading && window_.done()) {
-    starting_weights_.clear();
-    StartEpoch(0, effects);
-  } else if (phase_ == Phase::kPlanning && answers_owed_ == 0) {
-    phase_ = Phase::kTraining;
-    AskAllServers();
-    SendToWorkers(plan_, effects);
-  } else if (phase_ == Phase::kTraining && answers_owed_ == 0 &&
-             reporter_.steps_done() == plan_.first_step() + plan_.budget()) {
-    reporter_.EndTraining(plan_, effects);
-    if (survey_.val_shards.empty()) return EndEpoch(effects);
-    phase_ = Phase::kValidating;
-    SendToWorkers(ValidationPlan(plan_, survey_.val_shards), effects);
-  } else if (phase_ == Phase::kValidating && reporter_.slices_validated() == job_.slices()) {
-    return EndEpoch(effects);
-  } else if (phase_ == Phase::kFetching && window_.done()) {
-    phase_ = Phase::kDone;
-    effects.model = std::move(*model_).Finish(reporter_.steps_done());
-  }
+absl::Status Training::OnSaved(const CheckpointWriter::Outcome& outcome, absl::Time now,
+                               SchedulerEffects& effects) {
+  const Purpose purpose = checkpointer_.OnSaved(outcome, now, effects);
+  if (purpose == Purpose::kStop) phase_ = Phase::kStopped;
+  if (purpose != Purpose::kResult) return absl::OkStatus();
+  RETURN_IF_ERROR(outcome.model);
+  phase_ = Phase::kFinished;
   return absl::OkStatus();
 }
 
-void Training::StartEpoch(int epoch, SchedulerEffects& effects) {
-  if (epoch == job_.num_epochs()) {
-    phase_ = Phase::kFetching;
-    window_ = ChunkWindow(survey_.layout.num_chunks());
-    model_.emplace(survey_.layout);
-    MoveChunks(effects);
-    return;
-  }
-  phase_ = Phase::kPlanning;
-  plan_ =
-      TrainingPlan(job_, static_cast<int>(roster_.workers().size()), survey_.train_shards, epoch);
-  AskAllServers();
-  for (const Member& server : roster_.servers()) {
-    if (server.owes_answer) *effects.Send(server.peer).mutable_plan() = plan_;
-  }
+void Training::OnOpened(FoundCheckpoint found, SchedulerEffects& effects) {
+  for (const std::string& warning : found.warnings) effects.Warn(warning);
+  is_opening_ = false;
+  const bool is_later =
+      found.checkpoint.ok() && found.checkpoint->manifest.step() > origin_.manifest.step();
+  source_ = is_later ? *std::move(found.checkpoint) : origin_;
+  if (found.checkpoint.ok()) checkpointer_.NoteSaved(source_->manifest.step());
 }
 
-absl::Status Training::EndEpoch(SchedulerEffects& effects) {
-  RETURN_IF_ERROR(reporter_.EndEpoch(plan_, effects));
-  StartEpoch(plan_.epoch() + 1, effects);
+absl::Status Training::Advance(absl::Time now, SchedulerEffects& effects) {
+  for (std::optional<std::pair<Phase, uint32_t>> before;
+       before != std::pair(phase_, generation_);) {
+    before = {phase_, generation_};
+    if (group_ && group_->is_set_up()) SetUpWorkers(effects);
+    RETURN_IF_ERROR(AdvancePhase(now, effects));
+    TendCheckpoints(now, effects);
+  }
+  if (phase_ >= Phase::kChoosing && phase_ < Phase::kSaving)
+    passes_.Announce(setup_generation(), is_in_pass(), effects);
   return absl::OkStatus();
 }
 
-void Training::MoveChunks(SchedulerEffects& effects) {
-  while (const std::optional<int> chunk = window_.Next()) {
-    if (phase_ == Phase::kFetching) {
-      effects.Send(ServerOf(*chunk).peer).set_fetch_chunk(*chunk);
+absl::Status Training::AdvancePhase(absl::Time now, SchedulerEffects& effects) {
+  if (phase_ == Phase::kRegrouping) return Regroup(now, effects);
+  if (phase_ == Phase::kChoosing) return Choose(now, effects);
+  if (phase_ == Phase::kAssigning) return Assign(now, effects);
+  if (phase_ == Phase::kLoading) {
+    FinishLoading(effects);
+  } else if (phase_ == Phase::kPlanning && accepted_.complete()) {
+    if (is_abandoned_ && accepted_.oldest() == accepted_.newest()) return EndPass(effects);
+    if (is_abandoned_)
+      return Failure("every worker has left its loop in the middle of step ", accepted_.oldest());
+    if (accepted_.oldest() < plan_.first_step() || accepted_.oldest() > EndStep(plan_))
+      return Failure("the servers are not within the plan");
+    plan_.set_start_step(accepted_.oldest());
+    SendToWorkers(now, effects);
+  } else if ((phase_ == Phase::kTraining && done_.complete()) ||
+             (phase_ == Phase::kValidating &&
+              reporter_.slices_validated() == plan_.slice_workers_size())) {
+    return EndPass(effects);
+  } else if (phase_ == Phase::kTraining && std::exchange(has_newcomer_, false)) {
+    proto::Plan with_newcomer = plan_;
+    RETURN_IF_ERROR(Deal(with_newcomer, effects).status());
+    if (std::ranges::equal(with_newcomer.slice_workers(), plan_.slice_workers())) {
+      incidents_.Resolve(plan_, now, effects);
     } else {
-      const Bytes values =
-          Bytes::Own(StartingChunk(survey_.layout, *chunk, job_.seed(), starting_weights_));
-      effects.Send(ServerOf(*chunk).peer, values).set_load_chunk(*chunk);
+      phase_ = Phase::kAssigning;
     }
   }
+  return absl::OkStatus();
 }
 
-void Training::SendToWorkers(const proto::Plan& plan, SchedulerEffects& effects) const {
-  for (const Member& worker : roster_.workers()) *effects.Send(worker.peer).mutable_plan() = plan;
+absl::Status Training::Regroup(absl::Time now, SchedulerEffects& effects) {
+  if (checkpointer_.is_writing()) return absl::OkStatus();
+  if (!source_ && !std::exchange(is_opening_, true))
+    effects.disk.emplace_back(SchedulerEffects::Open());
+  std::vector<Member*> servers;
+  std::vector<std::string> coming;
+  for (Member& server : roster_.servers()) {
+    if (server.is_present() && server.address) {
+      servers.push_back(&server);
+    } else if (server.is_live()) {
+      coming.push_back(server.Name());
+    }
+  }
+  if (servers.empty() && coming.empty()) return Failure("no server is left");
+  if (servers.empty())
+    incidents_.Wait("no server is left, so the job waits for " + ListOfNames(coming), now, effects);
+  if (!source_ || servers.empty() || (!coming.empty() && now < regroup_by_))
+    return absl::OkStatus();
+
+  const proto::Manifest& manifest = source_->manifest;
+  incidents_.NoteRollback(reporter_.steps_done(), manifest.step(), std::ssize(servers));
+  reporter_.Restore(manifest);
+  checkpointer_.Reset(manifest.step());
+  passes_.SetMetrics(reporter_.tallies());
+  passes_.MoveTo(manifest.course(), manifest.step(), ++generation_);
+  proto::Setup setup;
+  *setup.mutable_job() = job_;
+  *setup.mutable_fields() = survey_.model.fields();
+  *setup.mutable_tensors() = survey_.model.tensors();
+  setup.set_num_workers(static_cast<int>(roster_.workers().size()));
+  setup.set_generation(generation_);
+  group_.emplace(std::move(setup), std::move(servers), survey_.layout,
+                 *std::exchange(source_, std::nullopt), effects);
+  phase_ = Phase::kLoading;
+  return absl::OkStatus();
 }
 
-const Member& Training::ServerOf(int chunk) const {
-  return roster_.servers()[Layout::ServerOf(chunk, static_cast<int>(roster_.servers().size()))];
+void Training::SetUpWorkers(SchedulerEffects& effects) {
+  for (Member& worker : roster_.workers()) {
+    if (!worker.is_present() || !worker.ready ||
+        std::exchange(worker.setup_sent, setup_generation()) == setup_generation())
+      continue;
+    const std::vector<int> gpus = roster_.GpusOf(worker, job_);
+    (*effects.Send(worker.peer).mutable_setup() = group_->setup())
+        .mutable_gpus()
+        ->Assign(gpus.begin(), gpus.end());
+  }
+}
+
+void Training::FinishLoading(SchedulerEffects& effects) {
+  group_->Load(effects);
+  const auto is_awaited = [&](const Member& worker) {
+    return !worker.IsSetUp(setup_generation()) &&
+           (has_begun_ ? worker.is_present() && worker.set_up : worker.is_live());
+  };
+  if (!group_->is_loaded() || std::ranges::any_of(roster_.workers(), is_awaited)) return;
+  phase_ = Phase::kChoosing;
+  if (std::exchange(has_begun_, true)) return;
+  LogOpening(job_, roster_, survey_, effects);
+  for (const std::string& note : notes_) effects.Log(note);
+}
+
+absl::Status Training::Choose(absl::Time now, SchedulerEffects& effects) {
+  ASSIGN_OR_RETURN(const Passes::Next next, passes_.Choose(setup_generation()));
+  const int64_t step = reporter_.steps_done();
+  if (const auto* plan = std::get_if<proto::Plan>(&next)) {
+    plan_ = *plan;
+    if (!plan_.validation() && !plan_.streamed() &&
+        std::exchange(budget_, plan_.budget()) != plan_.budget() && !survey_.is_native())
+      LogSteps(job_, roster_, plan_, effects);
+    phase_ = Phase::kAssigning;
+  } else if (std::holds_alternative<Passes::EmptyPass>(next)) {
+    MoveToNextPass();
+  } else if (std::holds_alternative<Passes::EndOfEpoch>(next)) {
+    proto::Course course = passes_.course();
+    reporter_.EndEpoch(course.epoch(), effects);
+    course.set_epoch(course.epoch() + 1);
+    course.set_pass(0);
+    passes_.MoveTo(course, step, ++generation_);
+    // After its last epoch a native job saves at once, but a program may have much left to do.
+    const bool is_due = course.epoch() < job_.num_epochs()
+                            ? checkpointer_.IsDue(/*at_epochs_end=*/true, now)
+                            : !survey_.is_native() && checkpointer_.is_idle();
+    if (is_due) checkpointer_.CutAt(step, Purpose::kRoutine, *group_, now, effects);
+  } else if (std::holds_alternative<Passes::EndOfJob>(next)) {
+    if (step < reporter_.most_steps_done())
+      return Failure("no worker is left to replay the steps after ", step);
+    phase_ = Phase::kSaving;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Training::Deal(proto::Plan& plan, SchedulerEffects& effects) {
+  return AssignSlices(
+      roster_,
+      [&](const Member& worker) {
+        return worker.IsSetUp(setup_generation()) && passes_.CanWork(worker);
+      },
+      plan, effects);
+}
+
+absl::Status Training::Assign(absl::Time now, SchedulerEffects& effects) {
+  for (int slice = 0; plan_.validation() && slice < plan_.slice_workers_size(); ++slice) {
+    if (reporter_.IsValidated(slice)) plan_.set_slice_workers(slice, -1);
+  }
+  is_abandoned_ = passes_.IsAbandoned();
+  if (is_abandoned_ && plan_.validation()) return EndPass(effects);
+  if (!is_abandoned_) {
+    ASSIGN_OR_RETURN(const std::string wait, Deal(plan_, effects));
+    if (!wait.empty()) {
+      incidents_.Wait(wait, now, effects);
+      return absl::OkStatus();
+    }
+  }
+  has_newcomer_ = false;
+  plan_.set_generation(++generation_);
+  plan_.set_start_step(plan_.first_step());
+  if (plan_.validation()) {
+    SendToWorkers(now, effects);
+    return absl::OkStatus();
+  }
+  Control message;
+  *message.mutable_plan() = plan_;
+  for (const Member& worker : roster_.workers())
+    message.mutable_plan()->add_lost_incarnations(worker.incarnation -
+                                                  (worker.is_present() ? 1 : 0));
+  group_->SendToAll(message, effects);
+  accepted_ = done_ = Answers(group_->servers(), generation_);
+  clipper_ = {};
+  phase_ = Phase::kPlanning;
+  return absl::OkStatus();
+}
+
+void Training::SendToWorkers(absl::Time now, SchedulerEffects& effects) {
+  for (const Member& worker : roster_.workers()) {
+    if (worker.IsSetUp(setup_generation()) && passes_.CanWork(worker))
+      *effects.Send(worker.peer).mutable_plan() = plan_;
+  }
+  incidents_.Resolve(plan_, now, effects);
+  phase_ = plan_.validation() ? Phase::kValidating : Phase::kTraining;
+}
+
+absl::Status Training::EndPass(SchedulerEffects& effects) {
+  if (plan_.validation()) {
+    RETURN_IF_ERROR(reporter_.EndValidation(plan_.epoch(), effects));
+  } else {
+    if (reporter_.steps_done() != (is_abandoned_ ? accepted_ : done_).oldest())
+      return Failure("the servers' reports contradict each other");
+    reporter_.EndTraining(plan_.epoch(), effects);
+  }
+  MoveToNextPass();
+  return absl::OkStatus();
+}
+
+void Training::MoveToNextPass() {
+  passes_.SetMetrics(reporter_.tallies());
+  proto::Course course = passes_.course();
+  course.set_pass(course.pass() + 1);
+  course.set_first_step(reporter_.steps_done());
+  passes_.MoveTo(course, reporter_.steps_done(), ++generation_);
+  phase_ = Phase::kChoosing;
+}
+
+void Training::TendCheckpoints(absl::Time now, SchedulerEffects& effects) {
+  if (phase_ >= Phase::kFinished) return;
+  if (is_interrupted_ && phase_ < Phase::kChoosing && !checkpointer_.is_writing())
+    phase_ = Phase::kStopped;
+  if (phase_ < Phase::kChoosing || phase_ > Phase::kSaving || !checkpointer_.is_idle()) return;
+  const int64_t step = reporter_.steps_done();
+  const int64_t period = job_.checkpoint_steps();
+  if (phase_ == Phase::kSaving) {
+    checkpointer_.CutAt(step, Purpose::kResult, *group_, now, effects);
+  } else if (is_interrupted_) {
+    checkpointer_.CutSoon(Purpose::kStop, ++generation_, *group_, effects);
+  } else if (period > 0 && step / period > checkpointer_.last_cut() / period) {
+    // At a pass's end it waits for validation and the epoch's line, so that neither is redone.
+    if (is_in_pass() && !plan_.validation() && step < EndStep(plan_))
+      checkpointer_.CutAt(step, Purpose::kRoutine, *group_, now, effects);
+  } else if (step > checkpointer_.last_cut() && checkpointer_.IsDue(/*at_epochs_end=*/false, now)) {
+    checkpointer_.CutSoon(Purpose::kRoutine, ++generation_, *group_, effects);
+  }
 }
 
 void Training::AddToStatus(proto::JobStatus& status) const {
-  if (phase_ != Phase::kLoading) {
-    status.set_state(phase_ == Phase::kValidating ? "validating"
-                     : phase_ >= Phase::kFetching ? "saving"
-                                                  : "training");
+  if (has_begun_) {
+    const bool recovers = phase_ < Phase::kChoosing || phase_ == Phase::kAssigning;
+    status.set_state(recovers                       ? "recovering"
+                     : phase_ == Phase::kValidating ? "validating"
+                     : phase_ >= Phase::kSaving     ? "saving"
+                                                    : "training");
   }
-  status.set_epoch(plan_.epoch());
-  status.set_total_steps(plan_.budget() * job_.num_epochs());
+  status.set_epoch(std::max(0, std::min(passes_.course().epoch(), job_.num_epochs() - 1)));
+  status.set_total_steps(budget_ * job_.num_epochs());
+  if (checkpointer_.saved_step()) status.set_checkpoint_step(*checkpointer_.saved_step());
   reporter_.AddToStatus(status);
 }
 

@@ -2,12 +2,32 @@ package(default_visibility = ["//tests:__subpackages__"])
 
 cc_library(
     name = "update",
-    srcs = ["update.cc"],
-    hdrs = ["update.h"],
+    srcs = [
+        "optimizer.cc",
+        "row_table.cc",
+        "update.cc",
+    ],
+    hdrs = [
+        "optimizer.h",
+        "row_table.h",
+        "update.h",
+    ],
     deps = [
         "//base",
         "//kvstore:plan",
+        "//kvstore:starting_weights",
         "@conda//:highway",
+    ],
+)
+
+cc_library(
+    name = "service",
+    hdrs = ["service.h"],
+    deps = [
+        "//kvstore:compression",
+        "//kvstore:tensor_socket",
+        "//proto:control",
+        "//proto:exchange",
     ],
 )
 
@@ -15,19 +35,37 @@ cc_library(
     name = "core",
     srcs = [
         "core.cc",
+        "cut.cc",
+        "findings.cc",
+        "findings.h",
         "round.cc",
         "store.cc",
     ],
     hdrs = [
         "core.h",
+        "cut.h",
         "round.h",
         "store.h",
     ],
     deps = [
+        ":service",
         ":update",
-        "//kvstore:layout",
-        "//kvstore:plan",
-        "//proto:exchange",
+        "//job",
+    ],
+)
+
+# A program that runs alone has it in its own process.
+cc_library(
+    name = "key_store",
+    srcs = ["key_store.cc"],
+    hdrs = ["key_store.h"],
+    visibility = [
+        "//client:__pkg__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        ":service",
+        ":update",
     ],
 )
 
@@ -36,8 +74,8 @@ cc_library(
     srcs = ["worker_port.cc"],
     hdrs = ["worker_port.h"],
     deps = [
-        ":core",
-        "//kvstore:tensor_socket",
+        ":service",
+        "//job",
         "//net",
     ],
 )
@@ -51,7 +89,10 @@ cc_binary(
     ],
     visibility = ["//:__pkg__"],
     deps = [
+        ":core",
+        ":key_store",
         ":worker_port",
+        "//kvstore:meter",
         "//net:scheduler_link",
     ],
 )

@@ -1,86 +1,76 @@
 #pragma once
 
+#include <deque>
 #include <map>
-#include <optional>
-#include <vector>
+#include <memory>
 
-#include "proto/control.pb.h"
-#include "proto/exchange.pb.h"
-#include "server/round.h"
-#include "server/store.h"
+#include "server/cut.h"
+#include "server/service.h"
 
 namespace lockstep {
 
-// A server's decisions. It takes an event and the time, and says what to send; it has no socket,
-// thread or clock. A message that makes no sense is counted and changes nothing.
-class ServerCore {
+// Serves a job of plans.
+//
+// A new plan drops every contribution and pull, and from then on those of older plans are ignored.
+// So nothing that a lost worker has sent, or still sends, can change the weights.
+class ServerCore : public Service {
  public:
-  struct Effects {
-    struct ToWorker {
-      int worker = 0;
-      proto::Exchange message;
-      Bytes payload;
-    };
-    struct ToScheduler {
-      proto::Control message;
-      Bytes payload;
-    };
-    std::vector<ToWorker> to_workers;
-    std::vector<ToScheduler> to_scheduler;
-  };
-
-  // `weights` is the writable view of `memory`: zeroed, and Store::ValuesNeeded long.
-  ServerCore(const proto::Setup& setup, Layout layout, int rank, std::span<float> weights,
-             Bytes memory);
+  // `memory` is the read-only view of the store's weights.
+  ServerCore(const proto::Setup& setup, Store store, Bytes memory);
   ServerCore(const ServerCore&) = delete;
 
-  const Layout& layout() const { return layout_; }
-
   void OnControl(const proto::Control& message, const Bytes& payload, absl::Time now,
-                 Effects& effects);
-  void OnPush(int worker, const proto::Exchange::Push& push, Bytes values, absl::Time now,
-              Effects& effects);
-  void OnPull(int worker, const proto::Exchange::Pull& pull, Effects& effects);
-
-  // Reports of steps are held back so that fast steps do not each wake the scheduler.
-  void FlushReports(Effects& effects);
-
-  proto::Heartbeat Progress() const;
+                 ServerEffects& effects) override;
+  void OnExchange(const Sender& from, const proto::Exchange& message, const Bytes& payload,
+                  absl::Time now, ServerEffects& effects) override;
+  proto::Heartbeat Progress(ServerEffects& effects) override;
 
  private:
   struct Chunk {
     int64_t version = 0;
-    std::optional<Round> round;  // Absent between plans.
+    bool is_open = false;  // The plan has steps left for it.
     bool awaits_scale = false;
-    double squared_norm = 0;
-    std::map<int, proto::Exchange::Pull> pulls;  // By worker.
+    std::map<int64_t, Round> rounds;  // By step. Only an asynchronous job has several.
+    std::deque<std::pair<int, proto::Exchange>> pulls;  // With their workers.
   };
 
-  bool AcceptPlan(const proto::Plan& plan, absl::Time now, Effects& effects);
-  bool Load(int id, const Bytes& values, Effects& effects);
-  bool Fetch(int id, Effects& effects);
-  bool ApplyScale(const proto::ClipScale& clip, absl::Time now, Effects& effects);
-  void OpenRound(Chunk& chunk);
-  void CompleteRound(int id, absl::Time now, Effects& effects);
-  void SumForClipping(int id, Effects& effects);
-  void Publish(int id, absl::Time now, Effects& effects);
-  void SendWeights(int id, int worker, const proto::Exchange::Pull& pull, Effects& effects) const;
-  void FailOnTensor(int id, int tensor, Effects& effects);
+  bool AcceptPlan(const proto::Plan& plan, absl::Time now, ServerEffects& effects);
+  bool ApplyScale(const proto::ClipScale& clip, absl::Time now, ServerEffects& effects);
+  proto::Versions Versions(uint32_t generation) const;
 
-  const Layout layout_;
-  const int num_workers_;
-  const bool clips_norm_;
+  bool OnPush(const Sender& from, const proto::Exchange::Push& push, const Bytes& payload,
+              absl::Time now, ServerEffects& effects);
+  bool OnRowGradients(int worker, const proto::Exchange::Rows& rows, const Bytes& payload);
+  bool OnPull(int worker, const proto::Exchange& message, ServerEffects& effects);
+  std::shared_ptr<const StepFacts> FactsOf(int64_t step);
+
+  // Finishes the chunk's rounds for as long as they are complete and nothing holds them.
+  void Advance(int id, absl::Time now, ServerEffects& effects);
+  void SumForClipping(int id, ServerEffects& effects);
+  void Publish(int id, std::optional<float> scale, absl::Time now, ServerEffects& effects);
+  void Close(Chunk& chunk, ServerEffects& effects);
+  void Fail(int id, int tensor, ServerEffects& effects);
+  // False if the chunk is not yet new enough.
+  bool Answer(int id, int worker, const proto::Exchange& pull, ServerEffects& effects);
+  void SendCopies(ServerEffects& effects);
+  // Reports of steps are held back so that fast steps do not each wake the scheduler.
+  void FlushReports(ServerEffects& effects);
+
+  const proto::Job job_;
+  const int staleness_;
   const Bytes memory_;
   Store store_;
+  const Layout& layout_;
+  CutKeeper cuts_;
   std::map<int, Chunk> chunks_;
-
   proto::Plan plan_;
-  std::shared_ptr<const StepFacts> newest_facts_;
-  int open_rounds_ = 0;
+  std::map<int64_t, std::shared_ptr<const StepFacts>> facts_;  // Of the latest steps.
+  std::map<int, std::vector<RowGradients>> unclaimed_rows_;    // By worker.
+  int open_chunks_ = 0;
   size_t awaiting_scale_ = 0;
+  std::map<int, double> squared_norms_;
   bool failed_ = false;
 
-  proto::StepReport next_report_;
   proto::StepReports reports_;
   absl::Time last_step_time_;
   int64_t dropped_messages_ = 0;

@@ -5,9 +5,12 @@
 #include "base/clock.h"
 #include "base/host.h"
 #include "job/job.h"
+#include "kvstore/meter.h"
 #include "kvstore/tensor_socket.h"
 #include "net/address.h"
 #include "net/scheduler_link.h"
+#include "server/core.h"
+#include "server/key_store.h"
 #include "server/worker_port.h"
 
 namespace lockstep {
@@ -29,78 +32,89 @@ class Driver {
           SendHeartbeat();  // For the final status.
           return ExitStatusAfter(message.stop(), options_);
         }
-        if (const absl::Status status = OnControl(message, packet->payload); !status.ok()) {
-          *effects_.to_scheduler.emplace_back().message.mutable_failure() = OutcomeOf(status);
-        }
+        if (const absl::Status status = OnControl(message, packet->payload); !status.ok())
+          *effects_.Tell().mutable_failure() = OutcomeOf(status);
         Flush();
+        if (link_.TakeHeartbeatTurn()) SendHeartbeat();
       }
       if (link_.TakeHeartbeatTurn()) {
         RETURN_IF_ERROR(link_.Check());
         SendHeartbeat();
       }
-      // One busy worker must not keep the heartbeat from being sent.
-      while (port_ && link_.UntilHeartbeat() > absl::ZeroDuration() && port_->ReceiveOne(effects_))
-        Flush();
+      // One busy worker must not keep the heartbeat from being sent, or the scheduler waiting.
+      const absl::Time turn_end =
+          MonotonicNow() + std::min(link_.UntilHeartbeat(), absl::Milliseconds(5));
+      while (port_ && MonotonicNow() < turn_end && port_->ReceiveOne(effects_)) Flush();
       std::vector<Socket*> sockets = {&link_.socket()};
       if (port_) sockets.push_back(&port_->socket());
-      const absl::Time before = MonotonicNow();
+      if (service_) meter_.SetActivity(proto::Heartbeat::WAITING);
       Socket::Wait(sockets, {}, link_.UntilHeartbeat());
-      waiting_ += MonotonicNow() - before;
+      if (service_) meter_.SetActivity(proto::Heartbeat::COMPUTE);
     }
   }
 
  private:
   absl::Status OnControl(const Control& message, const Bytes& payload) {
-    if (message.has_welcome() && !rank_) return OnWelcome(message.welcome());
-    if (message.has_setup() && listener_) return OnSetup(message.setup());
-    if (core_ && !message.has_heartbeat())
-      core_->OnControl(message, payload, MonotonicNow(), effects_);
+    if (message.has_welcome() && !port_) return OnWelcome(message.welcome());
+    if (message.has_setup() && port_) return OnSetup(message.setup());
+    if (!service_ || message.has_heartbeat()) return absl::OkStatus();
+    if (message.has_plan()) port_->Fence(message.plan().lost_incarnations());
+    service_->OnControl(message, payload, MonotonicNow(), effects_);
+    if (message.has_worker_left()) SendHeartbeat();  // For the log's closing lines.
     return absl::OkStatus();
   }
 
   // The job says whether tensors are encrypted, so only now can the server listen.
   absl::Status OnWelcome(const proto::Welcome& welcome) {
-    rank_ = welcome.rank();
     link_.set_silence_timeout(NodeTimeout(welcome.job()));
+    if (welcome.job().trace()) meter_.StartTracing();
     ASSIGN_OR_RETURN(const Placement placement,
                      ChoosePlacement(options_.node_host, options_.interface,
                                      options_.scheduler_host, link_.address()));
-    ASSIGN_OR_RETURN(listener_, Socket::Listen(network_, placement.listen, 0,
-                                               TensorSocketOptions(welcome.job())));
-    LOG(INFO) << "server " << *rank_ << " listens at "
-              << Endpoint(placement.listen.empty() ? "*" : placement.listen, listener_->port());
-    proto::Address& address = *effects_.to_scheduler.emplace_back().message.mutable_listening();
+    ASSIGN_OR_RETURN(Socket socket, Socket::Listen(network_, placement.listen, 0,
+                                                   TensorSocketOptions(welcome.job())));
+    LOG(INFO) << "server " << welcome.rank() << " listens at "
+              << Endpoint(placement.listen.empty() ? "*" : placement.listen, socket.port());
+    proto::Address& address = *effects_.Tell().mutable_listening();
     address.set_host(placement.advertise);
-    address.set_port(listener_->port());
+    address.set_port(socket.port());
+    port_.emplace(std::move(socket));
     return absl::OkStatus();
   }
 
-  absl::Status OnSetup(const proto::Setup& setup) {
-    if (*rank_ < 0 || *rank_ >= setup.servers_size())
-      return Failure("the setup leaves this server out");
+  absl::StatusOr<std::unique_ptr<Service>> MakeService(const proto::Setup& setup) {
+    if (setup.tensors().empty()) {
+      ASSIGN_OR_RETURN(weights_, Segment::MakeUpTo(kKeyArenaBytes, SharesMemory(setup.job())));
+      return std::make_unique<KeyStore>(setup, weights_.floats(), weights_.bytes());
+    }
     ASSIGN_OR_RETURN(Layout layout, Layout::Make(setup.tensors()));
-    const size_t bytes = Store::ValuesNeeded(layout, *rank_, setup.servers_size()) * sizeof(float);
-    ASSIGN_OR_RETURN(weights_, Segment::Make(bytes, setup.job().transport() != proto::Job::tcp));
-    core_.emplace(setup, std::move(layout), *rank_, weights_->floats(), weights_->bytes());
-    port_.emplace(setup, *std::exchange(listener_, std::nullopt), *weights_, *core_);
-    effects_.to_scheduler.emplace_back().message.mutable_set_up()->set_why_no_shared_memory(
-        weights_->why_private());
-    start_ = MonotonicNow();
-    waiting_ = absl::ZeroDuration();
+    const size_t values = Store::ValuesNeeded(layout, setup.place(), setup.servers_size());
+    ASSIGN_OR_RETURN(weights_, Segment::Make(values * sizeof(float), SharesMemory(setup.job())));
+    ASSIGN_OR_RETURN(Store store, Store::Make(setup, std::move(layout), weights_.floats()));
+    return std::make_unique<ServerCore>(setup, std::move(store), weights_.bytes());
+  }
+
+  absl::Status OnSetup(const proto::Setup& setup) {
+    if (setup.place() < 0 || setup.place() >= setup.servers_size())
+      return Failure("the setup leaves this server out");
+    port_->Serve(0, weights_, nullptr);
+    service_.reset();  // First, so that two of them never hold memory at once.
+    ASSIGN_OR_RETURN(service_, MakeService(setup));
+    port_->Serve(setup.generation(), weights_, service_.get());
+    proto::SetUp& report = *effects_.Tell().mutable_set_up();
+    report.set_generation(setup.generation());
+    report.set_why_no_shared_memory(weights_.why_private());
     return absl::OkStatus();
   }
 
   void SendHeartbeat() {
-    proto::Heartbeat progress;
-    if (core_) {
-      core_->FlushReports(effects_);
-      progress = core_->Progress();
+    proto::Heartbeat progress = meter_.Read();
+    if (service_) {
+      progress.MergeFrom(service_->Progress(effects_));
+      meter_.SetStep(progress.step());
       port_->AddCounts(progress);
-      progress.set_waiting_seconds(absl::ToDoubleSeconds(waiting_));
-      progress.set_compute_seconds(absl::ToDoubleSeconds(MonotonicNow() - start_ - waiting_));
     }
-    progress.set_peak_memory_bytes(PeakMemoryBytes());
-    *effects_.to_scheduler.emplace_back().message.mutable_heartbeat() = progress;
+    *effects_.Tell().mutable_heartbeat() = std::move(progress);
     Flush();
   }
 
@@ -114,14 +128,11 @@ class Driver {
   const NodeOptions& options_;
   Network& network_;
   Uplink link_;
-  std::optional<int> rank_;
-  std::optional<Socket> listener_;  // From the welcome until the port takes it.
-  std::optional<Segment> weights_;
-  std::optional<ServerCore> core_;
+  Meter meter_;
+  Segment weights_;
+  std::unique_ptr<Service> service_;
   std::optional<WorkerPort> port_;
-  ServerCore::Effects effects_;
-  absl::Time start_;
-  absl::Duration waiting_;
+  ServerEffects effects_;
 };
 
 }  // namespace

@@ -12,6 +12,7 @@ std::shared_ptr<const StepFacts> StepFacts::Of(const proto::Plan& plan, int64_t 
     facts->samples += slice.positions.size();
     facts->slices_before.push_back(facts->slices_before.back() + (slice.positions.empty() ? 0 : 1));
   }
+  if (plan.streamed()) facts->samples = -1;
   return facts;
 }
 
@@ -32,7 +33,7 @@ Round::Result Round::Add(int64_t step, Contribution contribution) {
   }
   held_.emplace(node.first, std::move(contribution));
   slices_held_ += facts_->SlicesIn(node);
-  return slices_held_ == facts_->slices_before.back() ? Result::kComplete : Result::kWaiting;
+  return is_complete() ? Result::kComplete : Result::kWaiting;
 }
 
 bool Round::Holds(TreeNode node) const {
@@ -46,6 +47,27 @@ std::vector<int> Round::MissingSlices() const {
     if (facts_->SlicesIn({slice, 0}) > 0 && !Holds({slice, 0})) missing.push_back(slice);
   }
   return missing;
+}
+
+int64_t Round::Samples() const {
+  if (facts_->samples >= 0) return facts_->samples;
+  int64_t samples = 0;
+  for (const auto& [first, held] : held_)
+    samples += std::clamp<int64_t>(held.push.samples(), 0, INT32_MAX);
+  return samples;
+}
+
+bool Round::IsUnused(int tensor) const {
+  return std::ranges::all_of(held_, [&](const auto& entry) {
+    return std::ranges::count(entry.second.push.unused(), tensor) > 0;
+  });
+}
+
+void Round::DropValues() {
+  for (auto& [first, held] : held_) {
+    held.values = {};
+    held.rows.clear();
+  }
 }
 
 Terms Round::terms() const {

@@ -8,6 +8,8 @@
 #include "base/bytes.h"
 #include "kvstore/tree.h"
 #include "proto/control.pb.h"
+#include "proto/exchange.pb.h"
+#include "server/row_table.h"
 #include "server/update.h"
 
 namespace lockstep {
@@ -21,7 +23,7 @@ struct StepFacts {
   int num_slices() const { return static_cast<int>(slices_before.size()) - 1; }
 
   int64_t step = 0;
-  int64_t samples = 0;
+  int64_t samples = 0;  // -1 if only the pushes can tell.
   std::vector<int>
       slices_before;  // For each slice, and the end: those before it that are not empty.
 };
@@ -34,6 +36,8 @@ class Round {
     Bytes values;
     int worker = 0;
     absl::Time arrival;
+    proto::Exchange::Push push;
+    std::vector<RowGradients> rows;  // For kRowsChunk, in place of values.
   };
 
   enum class Result : uint8_t { kWaiting, kComplete, kDuplicate, kStale, kInvalid };
@@ -46,6 +50,12 @@ class Round {
   const StepFacts& facts() const { return *facts_; }
   const std::map<int, Contribution>& held() const { return held_; }  // By first slice.
   std::vector<int> MissingSlices() const;
+  bool is_complete() const { return slices_held_ == facts_->slices_before.back(); }
+
+  // Of a complete round.
+  int64_t Samples() const;
+  bool IsUnused(int tensor) const;  // By every slice.
+  void DropValues();
 
   // Valid while the round is.
   Terms terms() const;

@@ -54,6 +54,7 @@ HWY_INLINE Vector Updated(const UpdateRule& rule, const UpdateArrays& arrays, Ve
   if constexpr (kKind == UpdateRule::kMovingAverage) {
     return hn::Add(Times(1 - rule.momentum, before), Times(rule.momentum, g));
   }
+  if constexpr (kKind == UpdateRule::kAddMean) return hn::Add(before, g);
   g = Times(rule.scale, g);
   if (rule.clip > 0) g = hn::Clamp(g, hn::Set(d, -rule.clip), hn::Set(d, rule.clip));
   g = hn::Add(g, Times(rule.decay, before));
@@ -65,6 +66,12 @@ HWY_INLINE Vector Updated(const UpdateRule& rule, const UpdateArrays& arrays, Ve
       g = rule.nesterov ? hn::Add(g, Times(rule.momentum, velocity)) : velocity;
     }
     return hn::Sub(before, Times(rule.rate, g));
+  }
+  if constexpr (kKind == UpdateRule::kAdagrad) {
+    const Vector squares = hn::Add(hn::LoadU(d, arrays.first_moment + i), hn::Mul(g, g));
+    hn::StoreU(squares, d, arrays.first_moment + i);
+    return hn::Sub(
+        before, Times(rule.rate, hn::Div(g, hn::Add(hn::Sqrt(squares), hn::Set(d, rule.epsilon)))));
   }
   Vector mean = hn::LoadU(d, arrays.first_moment + i);
   mean = hn::Add(mean, Times(rule.one_minus_beta1, hn::Sub(g, mean)));
@@ -105,6 +112,10 @@ bool SumAndUpdateVectors(const Terms& terms, const UpdateRule& rule, const Updat
       return Pass<UpdateRule::kStoreSum>(terms, rule, arrays, range);
     case UpdateRule::kMovingAverage:
       return Pass<UpdateRule::kMovingAverage>(terms, rule, arrays, range);
+    case UpdateRule::kAddMean:
+      return Pass<UpdateRule::kAddMean>(terms, rule, arrays, range);
+    case UpdateRule::kAdagrad:
+      return Pass<UpdateRule::kAdagrad>(terms, rule, arrays, range);
     case UpdateRule::kSgd:
       return Pass<UpdateRule::kSgd>(terms, rule, arrays, range);
     case UpdateRule::kAdam:

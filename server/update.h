@@ -19,13 +19,13 @@ struct Terms {
 };
 
 struct UpdateRule {
-  enum Kind : uint8_t { kStoreSum, kMovingAverage, kSgd, kAdam };
+  enum Kind : uint8_t { kStoreSum, kMovingAverage, kAddMean, kSgd, kAdagrad, kAdam };
 
   Kind kind = kStoreSum;
   float samples = 1;   // Every kind but kStoreSum divides the sum by this.
   float momentum = 0;  // For kMovingAverage, the weight of the new value.
 
-  // kSgd and kAdam, with PyTorch's formulas.
+  // The optimizers, with PyTorch's formulas.
   float scale = 1;  // From --clip_norm.
   float clip = 0;   // 0 for none.
   float decay = 0;  // Added to the gradient, times the weight.
@@ -37,14 +37,14 @@ struct UpdateRule {
   float beta2 = 0;
   float one_minus_beta2 = 0;
   float root_of_correction = 1;
-  float epsilon = 0;
-  float shrink = 1;  // AdamW multiplies the weight by this.
+  float epsilon = 0;  // kAdagrad too.
+  float shrink = 1;   // AdamW multiplies the weight by this.
 };
 
 struct UpdateArrays {
   const float* before = nullptr;
   float* after = nullptr;
-  float* first_moment = nullptr;   // For Adam, and for SGD with momentum.
+  float* first_moment = nullptr;   // For Adam, Adagrad, and SGD with momentum.
   float* second_moment = nullptr;  // For Adam.
 };
 

@@ -1,40 +1,67 @@
 #include "server/worker_port.h"
 
 #include "base/clock.h"
-#include "kvstore/tensor_socket.h"
+#include "job/job.h"
 
 namespace lockstep {
 
 using proto::Exchange;
 
-WorkerPort::WorkerPort(const proto::Setup& setup, Socket socket, const Segment& weights,
-                       ServerCore& core)
-    : socket_(std::move(socket)), weights_(weights), core_(core) {
-  for (const uint32_t incarnation : setup.worker_incarnations()) workers_.push_back({incarnation});
+void WorkerPort::Serve(uint32_t setup_generation, const Segment& weights, Service* service) {
+  for (auto& [rank, worker] : workers_) Drop(worker);
+  workers_.clear();
+  setup_generation_ = setup_generation;
+  weights_ = &weights;
+  service_ = service;
+  counter_.reset();
   if (!weights.is_shared()) return;
   if (absl::StatusOr<MemoryCounter> counter = MemoryCounter::Open(); counter.ok())
     counter_ = *std::move(counter);
 }
 
-bool WorkerPort::ReceiveOne(ServerCore::Effects& effects) {
+void WorkerPort::Drop(Worker& worker) {
+  socket_.Forget(worker.peer);
+  ranks_.erase(std::exchange(worker.peer, ""));
+  worker.sender.memory = {};
+}
+
+void WorkerPort::Fence(std::span<const uint32_t> lost) {
+  for (int rank = 0; rank < std::ssize(lost); ++rank) {
+    Worker& worker = workers_[rank];
+    if (worker.incarnation > lost[rank]) continue;
+    worker.incarnation = lost[rank];
+    Drop(worker);
+  }
+}
+
+bool WorkerPort::ReceiveOne(ServerEffects& effects) {
   Exchange message;
-  std::optional<Packet> packet = socket_.Receive(message);
+  const std::optional<Packet> packet = socket_.Receive(message);
   if (!packet) return false;
   tcp_bytes_ += std::ssize(packet->payload);
   const auto known = ranks_.find(packet->peer);
-  const bool understood = known != ranks_.end()
-                              ? Handle(known->second, message, std::move(packet->payload), effects)
-                              : message.has_hello() && Greet(packet->peer, message.hello());
-  if (!understood) ++dropped_messages_;
+  if (known == ranks_.end()) {
+    if (message.has_hello() && Greet(packet->peer, message.hello())) return true;
+    socket_.Forget(packet->peer);
+    ++dropped_messages_;
+  } else if (Worker& worker = workers_[known->second]; message.has_share() && counter_) {
+    worker.sender.memory = counter_->Trade(message.share().ticket(), *weights_).value_or(Bytes());
+    socket_.Send(worker.peer, message);
+  } else {
+    service_->OnExchange(worker.sender, message, packet->payload, MonotonicNow(), effects);
+  }
   return true;
 }
 
-// Each incarnation of a worker gets one connection, so replaying its password later opens nothing.
+// Each incarnation of a worker is greeted once, and takes the place of the one before.
 bool WorkerPort::Greet(const std::string& peer, const Exchange::Hello& hello) {
-  if (hello.worker() < 0 || hello.worker() >= std::ssize(workers_)) return false;
+  if (service_ == nullptr || hello.setup_generation() != setup_generation_ || hello.worker() < 0 ||
+      hello.worker() >= kMaxNodes)
+    return false;
   Worker& worker = workers_[hello.worker()];
-  if (hello.incarnation() != worker.incarnation || !worker.peer.empty()) return false;
-  worker.peer = peer;
+  if (hello.incarnation() <= worker.incarnation) return false;
+  Drop(worker);
+  worker = {{hello.worker()}, hello.incarnation(), peer};
   ranks_[peer] = hello.worker();
   Exchange answer;
   answer.mutable_hello()->set_memory_socket(counter_ ? counter_->name() : "");
@@ -42,30 +69,7 @@ bool WorkerPort::Greet(const std::string& peer, const Exchange::Hello& hello) {
   return true;
 }
 
-bool WorkerPort::Handle(int rank, const Exchange& message, Bytes payload,
-                        ServerCore::Effects& effects) {
-  Worker& worker = workers_[rank];
-  if (const Exchange::Push& push = message.push();
-      message.has_push() && core_.layout().IsChunk(push.chunk())) {
-    if (push.has_shared_offset()) {
-      payload = SharedChunk(worker.gradients, push.shared_offset(),
-                            core_.layout().ChunkBytes(push.chunk()));
-    }
-    core_.OnPush(rank, push, std::move(payload), MonotonicNow(), effects);
-  } else if (message.has_pull()) {
-    core_.OnPull(rank, message.pull(), effects);
-  } else if (message.has_share() && counter_) {
-    worker.gradients = counter_->Trade(message.share().ticket(), weights_).value_or(Bytes());
-    Exchange answer;
-    answer.mutable_share();
-    socket_.Send(worker.peer, answer);
-  } else {
-    return false;
-  }
-  return true;
-}
-
-void WorkerPort::Send(const ServerCore::Effects::ToWorker& send) {
+void WorkerPort::Send(const ServerEffects::ToWorker& send) {
   tcp_bytes_ += std::ssize(send.payload);
   // If the worker has gone, the scheduler notices.
   socket_.Send(workers_[send.worker].peer, send.message, send.payload);

@@ -1,48 +1,49 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "net/shared_memory.h"
 #include "net/socket.h"
-#include "server/core.h"
+#include "server/service.h"
 
 namespace lockstep {
 
 // Where workers connect to a server. It knows which connection is which worker, trades shared
-// memory with those on this host, and turns their messages into the core's events.
+// memory with those on this host, and hands their messages to the service.
 class WorkerPort {
  public:
-  // `weights` and `core` must outlive it.
-  WorkerPort(const proto::Setup& setup, Socket socket, const Segment& weights, ServerCore& core);
+  explicit WorkerPort(Socket socket) : socket_(std::move(socket)) {}
+
+  // Drops every worker; they must come anew for this setup. `weights` and `service`, which may be
+  // null, must last until the next call.
+  void Serve(uint32_t setup_generation, const Segment& weights, Service* service);
+  // Drops each worker up to its incarnation in `lost`, for good.
+  void Fence(std::span<const uint32_t> lost);
 
   Socket& socket() { return socket_; }
-
   // Handles one message, and returns false if there was none.
-  bool ReceiveOne(ServerCore::Effects& effects);
-  void Send(const ServerCore::Effects::ToWorker& send);
-
+  bool ReceiveOne(ServerEffects& effects);
+  void Send(const ServerEffects::ToWorker& send);
   void AddCounts(proto::Heartbeat& progress);
 
  private:
   struct Worker {
-    uint32_t incarnation = 0;
-    std::string peer;  // Empty until it has said hello.
-    Bytes gradients;   // Empty unless it shares its memory.
+    Service::Sender sender;
+    uint32_t incarnation = 0;  // The latest that has come or been fenced off.
+    std::string peer;          // Empty while it has no connection.
   };
 
   bool Greet(const std::string& peer, const proto::Exchange::Hello& hello);
-  bool Handle(int rank, const proto::Exchange& message, Bytes payload,
-              ServerCore::Effects& effects);
+  void Drop(Worker& worker);
 
   Socket socket_;
-  const Segment& weights_;
-  ServerCore& core_;
+  uint32_t setup_generation_ = 0;
+  const Segment* weights_ = nullptr;
+  Service* service_ = nullptr;
   std::optional<MemoryCounter> counter_;
-  std::vector<Worker> workers_;
+  std::map<int, Worker> workers_;
   std::map<std::string, int> ranks_;  // By peer.
   int64_t dropped_messages_ = 0;
   int64_t tcp_bytes_ = 0;

@@ -1,17 +1,13 @@
 cc_library(
     name = "trainer",
     srcs = [
-        "control_thread.cc",
         "exchange.cc",
         "lanes.cc",
-        "meter.cc",
         "trainer.cc",
     ],
     hdrs = [
-        "control_thread.h",
         "exchange.h",
         "lanes.h",
-        "meter.h",
         "trainer.h",
     ],
     visibility = ["//tests:__subpackages__"],

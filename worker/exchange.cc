@@ -4,39 +4,17 @@ namespace lockstep {
 
 absl::Status TensorExchange::UseVersion(int64_t version) {
   if (version == version_) return absl::OkStatus();
-  if (version < client_.state().version()) return Failure("the plan goes back to step ", version);
-  if (version > client_.state().version()) {  // This worker had no part in the step before.
-    RETURN_IF_ERROR(AwaitPull());
-    RETURN_IF_ERROR(StartPull(version));
-  }
+  RETURN_IF_ERROR(FinishUploads());
+  RETURN_IF_ERROR(client_.Pull(version));
   version_ = version;
   chunks_uploaded_ = 0;
+  has_pushed_ = false;
   return absl::OkStatus();
 }
 
 // A pull lets go of the last one's chunks, which uploads may still be reading.
-absl::Status TensorExchange::StartPull(int64_t version) {
+absl::Status TensorExchange::FinishUploads() {
   for (Lane& lane : lanes_) RETURN_IF_ERROR(lane.device->Synchronize(lane.uploaded));
-  client_.StartPull(version);
-  return absl::OkStatus();
-}
-
-absl::Status TensorExchange::AwaitChunk(int chunk) {
-  const auto has_arrived = [&] { return !client_.state().weights(chunk).empty(); };
-  if (has_arrived()) return absl::OkStatus();
-  client_.Pump();
-  meter_.SetActivity(proto::Heartbeat::WAITING, Layout::ServerOf(chunk, client_.num_servers()));
-  while (!has_arrived()) {
-    RETURN_IF_ERROR(control_.Check());
-    RETURN_IF_ERROR(client_.Wait(control_.ended_fd(), absl::Seconds(1)));
-  }
-  meter_.SetActivity(proto::Heartbeat::COMPUTE);
-  return absl::OkStatus();
-}
-
-absl::Status TensorExchange::AwaitPull() {
-  for (int chunk = 0; !client_.state().pull_complete(); ++chunk) RETURN_IF_ERROR(AwaitChunk(chunk));
-  meter_.SetTraffic(client_.tcp_bytes(), client_.dropped_messages());
   return absl::OkStatus();
 }
 
@@ -45,9 +23,9 @@ absl::Status TensorExchange::NeedTensors(int64_t end) {
   for (;
        chunks_uploaded_ < layout_.num_chunks() && layout_.ChunkRange(chunks_uploaded_).begin < end;
        ++chunks_uploaded_) {
-    RETURN_IF_ERROR(AwaitChunk(chunks_uploaded_));
+    ASSIGN_OR_RETURN(const std::span<const float> weights, client_.AwaitChunk(chunks_uploaded_));
     for (Lane& lane : lanes_) {
-      lane.device->Upload(client_.state().weights(chunks_uploaded_).floats(),
+      lane.device->Upload(weights,
                           lane.engine.tensors.ptr + layout_.ChunkRange(chunks_uploaded_).begin);
       lane.uploaded = lane.device->Record(Stream::kCopy);
       lane.device->Await(Stream::kCompute, lane.uploaded);
@@ -83,9 +61,10 @@ absl::Status TensorExchange::SumsComplete(int64_t begin) {
 
 absl::Status TensorExchange::SendOff(int chunk) {
   // The step's first push. Only a complete pull frees the client's gradient buffers.
-  if (client_.state().version() == version_) {
+  if (!std::exchange(has_pushed_, true)) {
     RETURN_IF_ERROR(NeedTensors(layout_.total_values()));
-    RETURN_IF_ERROR(StartPull(version_ + 1));
+    RETURN_IF_ERROR(FinishUploads());
+    client_.BeginPushes();
   }
   const Range range = layout_.ChunkRange(chunk);
   Lane& lane = *leaf_.result.lane;
@@ -100,9 +79,9 @@ absl::Status TensorExchange::SendOff(int chunk) {
 void TensorExchange::OfferDownloaded() {
   for (; !downloads_.empty() && downloads_.front().device->HasPassed(downloads_.front().done);
        downloads_.pop_front()) {
-    client_.Offer(downloads_.front().chunk, downloads_.front().node);
+    client_.Offer(PushOf(downloads_.front().chunk, downloads_.front().node));
   }
-  if (client_.state().has_queued_pushes()) client_.Pump();
+  client_.Flush();
 }
 
 absl::Status TensorExchange::FinishStep() {
@@ -110,7 +89,7 @@ absl::Status TensorExchange::FinishStep() {
     RETURN_IF_ERROR(downloads_.front().device->Synchronize(downloads_.front().done));
     OfferDownloaded();
   }
-  meter_.SetTraffic(client_.tcp_bytes(), client_.dropped_messages());
+
   for (Lane& lane : lanes_) RETURN_IF_ERROR(lane.device->Synchronize({}));
   return absl::OkStatus();
 }

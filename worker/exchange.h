@@ -4,7 +4,7 @@
 #include <span>
 
 #include "kvstore/client.h"
-#include "worker/control_thread.h"
+#include "kvstore/control_thread.h"
 #include "worker/lanes.h"
 
 namespace lockstep {
@@ -14,10 +14,10 @@ namespace lockstep {
 // produced it.
 class TensorExchange : public Executor::Listener {
  public:
-  // All of these must outlive it.
+  // It serves one plan. All of these must outlive it.
   TensorExchange(const Layout& layout, Client& client, std::span<Lane> lanes,
-                 ControlThread& control, Meter& meter)
-      : layout_(layout), client_(client), lanes_(lanes), control_(control), meter_(meter) {}
+                 ControlThread& control)
+      : layout_(layout), client_(client), lanes_(lanes), control_(control) {}
 
   // The passes from now on use this version of the weights.
   absl::Status UseVersion(int64_t version);
@@ -28,9 +28,6 @@ class TensorExchange : public Executor::Listener {
 
   // Hands the step's last chunks to the client. The devices have then done all of the step.
   absl::Status FinishStep();
-
-  // Waits until the servers have taken everything that was pushed.
-  absl::Status AwaitPull();
 
   absl::Status NeedTensors(int64_t end) override;
   absl::Status SumsComplete(int64_t begin) override;
@@ -43,8 +40,7 @@ class TensorExchange : public Executor::Listener {
     Event done;
   };
 
-  absl::Status AwaitChunk(int chunk);
-  absl::Status StartPull(int64_t version);
+  absl::Status FinishUploads();
   absl::Status SendOff(int chunk);
   void OfferDownloaded();
 
@@ -52,10 +48,10 @@ class TensorExchange : public Executor::Listener {
   Client& client_;
   const std::span<Lane> lanes_;
   ControlThread& control_;
-  Meter& meter_;
 
   int64_t version_ = -1;
   int chunks_uploaded_ = 0;  // Of that version, from the first.
+  bool has_pushed_ = false;
   Leaf leaf_;
   int chunks_unsummed_ = 0;  // Of the leaf, from the first.
   std::deque<Download> downloads_;

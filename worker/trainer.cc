@@ -7,16 +7,25 @@
 namespace lockstep {
 namespace {
 
+// Data that is not sharded is the same beside every shard. Null if the shard is not open.
+const Source* SourceOf(const proto::Plan& plan, const std::map<int, Problem>& shards, int shard) {
+  const auto open = plan.shard_samples_size() == 1 ? shards.begin() : shards.find(shard);
+  return open == shards.end() ? nullptr
+         : plan.validation()  ? &open->second.val
+                              : &open->second.train;
+}
+
 // One lane's slices that have samples, step by step.
 class SliceRequests {
  public:
-  SliceRequests(const proto::Plan& plan, const Source& source, uint64_t seed,
+  SliceRequests(const proto::Plan& plan, const std::map<int, Problem>& shards, uint64_t seed,
                 std::vector<int> slices)
       : plan_(plan),
-        source_(source),
+        shards_(shards),
         seed_(seed),
         own_(std::move(slices)),
-        next_own_(own_.size()) {}
+        next_own_(own_.size()),
+        next_step_(plan.start_step() - plan.first_step()) {}
 
   std::optional<Loader::Request> operator()() {
     while (true) {
@@ -35,15 +44,16 @@ class SliceRequests {
     const Random random = plan_.validation()
                               ? EvaluationRandom(seed_, slice.shard)
                               : Random(seed_).For("training").For(plan_.epoch()).For(slice.shard);
-    return {source_.dataset.get(), source_.columns, SamplesOf(plan_, slice), random};
+    const Source& source = *SourceOf(plan_, shards_, slice.shard);
+    return {source.dataset.get(), source.columns, SamplesOf(plan_, slice), random};
   }
 
   const proto::Plan plan_;
-  const Source& source_;
+  const std::map<int, Problem>& shards_;
   const uint64_t seed_;
   const std::vector<int> own_;
   size_t next_own_;
-  int64_t next_step_ = 0;
+  int64_t next_step_;
   std::vector<Slice> step_;
 };
 
@@ -55,49 +65,63 @@ absl::Status Trainer::Run(const proto::Plan& plan) {
     if (plan.slice_workers(slice) == parts_.rank) mine.push_back(slice);
   }
   if (mine.empty()) return absl::OkStatus();
-  const Source& source = plan.validation() ? parts_.problem.val : parts_.problem.train;
-  const int shard = plan.shard_samples_size() == 1 ? 0 : parts_.rank;
-  if (shard >= plan.shard_samples_size() || plan.shard_samples(shard) != source.size() ||
-      plan.slice_workers_size() != parts_.job.slices()) {
-    return Failure("the plan does not fit this worker's data");
+  parts_.meter.SetActivity(proto::Heartbeat::STARTING);
+  RETURN_IF_ERROR(CheckData(plan, mine));
+  for (Lane& lane : lanes_) {  // The plan before may have been cut short.
+    for (const Stream stream : {Stream::kCompute, Stream::kCopy})
+      RETURN_IF_ERROR(lane.device->Synchronize(lane.device->Record(stream)));
   }
-  // The first plan sizes the lanes. Only validation shards can need larger ones later.
-  if (LargestSlice(plan) > max_batch_) RETURN_IF_ERROR(MakeLanes(plan));
+  const int64_t lanes = std::min(std::ssize(parts_.devices), std::ssize(mine));
+  if (LargestSlice(plan) > max_batch_ || lanes > std::ssize(lanes_))
+    RETURN_IF_ERROR(MakeLanes(lanes, std::max(max_batch_, LargestSlice(plan))));
+  parts_.client.Follow(plan);
+  exchange_.emplace(parts_.layout, parts_.client, lanes_, parts_.control);
   slice_lanes_.assign(plan.slice_workers_size(), nullptr);
   for (int64_t i = 0; i < std::ssize(lanes_); ++i) {
     const Range part = EvenPart(std::ssize(mine), std::ssize(lanes_), i);
     const std::vector<int> slices(mine.begin() + part.begin, mine.begin() + part.end);
     for (const int slice : slices) slice_lanes_[slice] = &lanes_[i];
-    lanes_[i].engine.feeder->Start(SliceRequests(plan, source, parts_.job.seed(), slices));
+    RETURN_IF_ERROR(lanes_[i].engine.feeder->Start(
+        SliceRequests(plan, parts_.shards, parts_.job.seed(), slices),
+        [&] { return parts_.control.Check(); }));
   }
   return plan.validation() ? Validate(plan) : Train(plan);
 }
 
-absl::Status Trainer::MakeLanes(const proto::Plan& plan) {
-  for (Lane& lane : lanes_)
-    RETURN_IF_ERROR(lane.device->Synchronize(lane.device->Record(Stream::kCopy)));
-  exchange_.reset();
+absl::Status Trainer::CheckData(const proto::Plan& plan, const std::vector<int>& slices) const {
+  bool fits = plan.slice_workers_size() == parts_.job.slices() && !plan.streamed() &&
+              plan.start_step() >= plan.first_step() && plan.start_step() <= EndStep(plan);
+  const std::vector<Slice> all = SlicesOfStep(plan, 0);
+  for (const int slice : slices) {
+    const Source* source = SourceOf(plan, parts_.shards, all[slice].shard);
+    fits = fits && plan.shard_samples(all[slice].shard) == (source == nullptr ? 0 : source->size());
+  }
+  return fits ? absl::OkStatus() : Failure("the plan does not fit this worker's data");
+}
+
+absl::Status Trainer::MakeLanes(int64_t count, int64_t max_batch) {
   lanes_.clear();
-  max_batch_ = LargestSlice(plan);
-  const int64_t count =
-      std::min(std::ssize(parts_.devices), std::ranges::count(plan.slice_workers(), parts_.rank));
+  max_batch_ = max_batch;
   for (const std::unique_ptr<Device>& device : std::span(parts_.devices).first(count)) {
-    ASSIGN_OR_RETURN(Engine engine,
-                     Engine::Make(*parts_.problem.graph, parts_.layout, *device, max_batch_,
-                                  /*training=*/true, parts_.job.data_nthreads()));
+    ASSIGN_OR_RETURN(Engine engine, Engine::Make(parts_.graph, parts_.layout, *device, max_batch_,
+                                                 /*training=*/true, parts_.job.data_nthreads()));
     lanes_.push_back({device.get(), std::move(engine)});
   }
-  exchange_.emplace(parts_.layout, parts_.client, lanes_, parts_.control, parts_.meter);
+
   return absl::OkStatus();
 }
 
-absl::StatusOr<Executor::Batch> Trainer::NextBatch(Lane& lane) {
+absl::StatusOr<Executor::Batch> Trainer::NextBatch(Lane& lane, int64_t version) {
   parts_.meter.SetActivity(proto::Heartbeat::DATA);
   ASSIGN_OR_RETURN(Executor::Batch batch, lane.engine.feeder->Next([&] {
     parts_.client.Pump();  // The last step's pushes may still be waiting for credit.
     return parts_.control.Check();
   }));
   parts_.meter.SetActivity(proto::Heartbeat::COMPUTE);
+  RETURN_IF_ERROR(
+      lane.engine.LookUpRows([&](int table, std::span<const int64_t> ids, std::span<float> rows) {
+        return parts_.client.PullRows(table, ids, version, rows);
+      }));
   parts_.meter.AddSamples(batch.size);
   return batch;
 }
@@ -118,21 +142,29 @@ absl::Status Trainer::Train(const proto::Plan& plan) {
   // that some of its slices come and go.
   for (const int64_t index : {int64_t{0}, plan.budget() - 1})
     RETURN_IF_ERROR(LeavesOf(plan, index).status());
-  for (int64_t index = 0; index < plan.budget(); ++index) {
+  for (int64_t index = plan.start_step() - plan.first_step(); index < plan.budget(); ++index) {
     ASSIGN_OR_RETURN(const std::vector<Leaf> leaves, LeavesOf(plan, index));
     if (leaves.empty()) continue;
     parts_.meter.SetStep(plan.first_step() + index);
     RETURN_IF_ERROR(exchange_->UseVersion(plan.first_step() + index));
     for (const Leaf& leaf : leaves) {
       Engine& engine = leaf.sums.lane->engine;
-      ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch(*leaf.sums.lane));
+      ASSIGN_OR_RETURN(const Executor::Batch batch,
+                       NextBatch(*leaf.sums.lane, plan.first_step() + index));
       exchange_->StartLeaf(leaf);
       RETURN_IF_ERROR(
           engine.executor->Train(batch, engine.tensors.ptr, leaf.sums.values, *exchange_));
+      if (parts_.layout.tables().empty()) continue;
+      RETURN_IF_ERROR(engine.TakeRowGradients(
+          [&](int table, std::span<const int64_t> ids, std::span<float> rows) {
+            parts_.client.PushRows(table, ids, rows);
+            return absl::OkStatus();
+          }));
+      parts_.client.Offer(PushOf(kRowsChunk, {leaf.slice, 0}));
     }
     RETURN_IF_ERROR(exchange_->FinishStep());
   }
-  return exchange_->AwaitPull();
+  return parts_.client.AwaitPull();
 }
 
 absl::Status Trainer::Validate(const proto::Plan& plan) {
@@ -144,7 +176,8 @@ absl::Status Trainer::Validate(const proto::Plan& plan) {
     for (size_t slice = 0; slice < owners.size(); ++slice) {
       if (owners[slice] != SliceOwner::kMine) continue;
       RETURN_IF_ERROR(exchange_->UseVersion(plan.first_step()));
-      ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch(*slice_lanes_[slice]));
+      ASSIGN_OR_RETURN(const Executor::Batch batch,
+                       NextBatch(*slice_lanes_[slice], plan.first_step()));
       RETURN_IF_ERROR(slice_lanes_[slice]->engine.AddMetrics(batch, *exchange_, totals[slice]));
       samples[slice] += batch.size;
     }
@@ -153,7 +186,7 @@ absl::Status Trainer::Validate(const proto::Plan& plan) {
     if (plan.slice_workers(slice) != parts_.rank) continue;
     proto::Control message;
     proto::ValidationReport& report = *message.mutable_validation_report();
-    report.set_epoch(plan.epoch());
+    report.set_generation(plan.generation());
     report.set_slice(slice);
     report.set_samples(samples[slice]);
     report.mutable_sums()->Assign(totals[slice].begin(), totals[slice].end());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <set>
 #include <vector>
@@ -16,7 +17,8 @@ class Trainer {
   struct Parts {
     const proto::Job& job;
     int rank;
-    const Problem& problem;
+    const Graph& graph;
+    const std::map<int, Problem>& shards;
     const Layout& layout;
     const std::vector<std::unique_ptr<Device>>& devices;
     Client& client;
@@ -26,14 +28,16 @@ class Trainer {
 
   explicit Trainer(const Parts& parts) : parts_(parts) {}
 
+  // Fails as ControlThread::Check does if the scheduler interrupts it.
   absl::Status Run(const proto::Plan& plan);
 
  private:
-  absl::Status MakeLanes(const proto::Plan& plan);
+  absl::Status MakeLanes(int64_t count, int64_t max_batch);
+  absl::Status CheckData(const proto::Plan& plan, const std::vector<int>& slices) const;
   absl::StatusOr<std::vector<Leaf>> LeavesOf(const proto::Plan& plan, int64_t index);
   absl::Status Train(const proto::Plan& plan);
   absl::Status Validate(const proto::Plan& plan);
-  absl::StatusOr<Executor::Batch> NextBatch(Lane& lane);
+  absl::StatusOr<Executor::Batch> NextBatch(Lane& lane, int64_t version);
 
   const Parts parts_;
   int64_t max_batch_ = 0;

@@ -72,9 +72,12 @@ TEST(ElementType, ConvertsHalvesAndEitherByteOrder) {
 
 TEST(Safetensors, ReadsBackWhatItWritesAndRefusesEveryTruncation) {
   const std::string path = WriteTemporary("w.safetensors", "");
-  ASSERT_OK(WriteSafetensors(
-      path, {{"a", {{2, 1}, {}, Bytes::Own(std::vector{1.5F, -2.0F})}},
-             {"n", {{}, {ElementType::kSigned, 8}, Bytes::Own(std::vector<int64_t>{7})}}}));
+  SafetensorsWriter writer = Must(
+      SafetensorsWriter::Make(path, {{"a", {{2, 1}}}, {"n", {{}, {ElementType::kSigned, 8}}}}));
+  ASSERT_OK(writer.Write("a", 4, BytesOf(-2.0F)));
+  ASSERT_OK(writer.Write("n", 0, BytesOf(int64_t{7})));
+  ASSERT_OK(writer.Write("a", 0, BytesOf(1.5F)));
+  ASSERT_OK(writer.Commit());
   const Bytes file = Must(MapFile(path));
   const StoredTensors tensors = Must(ParseSafetensors(file));
   std::array<float, 1> value{};

@@ -93,13 +93,21 @@ def test_junk_on_every_port_disturbs_nothing(launch):
     assert "server 0 has dropped 0 messages and refused" in lockstep("status", job.out)
 
 
-def test_without_a_launcher_a_lost_node_still_ends_the_others(start):
-    for victim in (0, 3):
-        nodes = [start(role, *ENDLESS, "--node_timeout=600") for role in ("scheduler", "server", "worker", "worker")]
-        nodes[0].training()
-        nodes.pop(victim).process.kill()
-        for node in nodes:
-            assert ("the scheduler" if victim == 0 else "was lost") in node.finish(1, seconds=15).last_line
+def test_without_a_launcher_nodes_come_and_go_and_the_scheduler_is_missed(start):
+    flags = [*ENDLESS, "--node_timeout=600"]
+    scheduler, server, first, second = (start(role, *flags) for role in ("scheduler", "server", "worker", "worker"))
+    scheduler.training()
+    second.process.kill()
+    scheduler.wait_for("was lost (its connection closed); its 1 slice is redone")
+    second = start("worker", *flags)
+    scheduler.wait_for("is back and runs 1 slice")
+    server.process.kill()
+    scheduler.wait_for("no server is left, so the job waits for server 0")
+    server = start("server", *flags)
+    scheduler.wait_for("went back to the checkpoint")
+    scheduler.process.kill()
+    for node in (server, first, second):
+        assert "the scheduler" in node.finish(1, seconds=15).last_line
 
 
 def test_nodes_do_not_wait_for_ever(start):

@@ -76,8 +76,8 @@ def test_resnet18_with_its_running_statistics(launch):
 OWN_MODEL = """
 input { name: "data" }
 input { name: "user" }
-layer { name: "words" embedding { rows: 11 width: 6 } }
-layer { name: "start" input: "user" embedding { rows: 4 width: 20 } }
+layer { name: "words" embedding { rows: 11 width: 6 dense: true } }
+layer { name: "start" input: "user" embedding { rows: 4 width: 20 dense: true } }
 layer { name: "gru" input: "words" gru { hidden: 5 layers: 2 bidirectional: true h0: "start" } }
 layer { name: "norm" layer_norm {} }
 layer { name: "lstm" lstm { hidden: 4 bidirectional: true h0: "learned" } }

@@ -11,9 +11,9 @@ import pytest
 from support.jobs import ENDLESS, assert_gone, not_under_sanitizers, wait_until
 
 
-@pytest.mark.parametrize("name", ["worker 1", "server 1", "scheduler"])
-def test_a_node_that_dies_ends_the_job_at_once_and_is_named(launch, name):
-    job = launch.start("-n", 2, "-s", 2, *ENDLESS, "--node_timeout=600").training()
+@pytest.mark.parametrize("name", ["worker 0", "server 0", "scheduler"])
+def test_the_last_node_of_its_kind_ends_the_job_at_once_and_is_named(launch, name):
+    job = launch.start("-n", 1, "-s", 1, *ENDLESS, "--node_timeout=600", "--max_restarts=0").training()
     family = job.descendants()
     job.process_of(name).kill()
     job.finish(1, seconds=15)
@@ -21,9 +21,9 @@ def test_a_node_that_dies_ends_the_job_at_once_and_is_named(launch, name):
     assert_gone(family)
 
 
-@pytest.mark.parametrize("name", ["worker 1", "server 0", "scheduler"])
-def test_a_node_that_freezes_is_named_after_the_timeout(launch, name):
-    job = launch.start(*ENDLESS, "--node_timeout=3", "--start_timeout=60").training()
+@pytest.mark.parametrize("name", ["worker 0", "server 0", "scheduler"])
+def test_the_last_node_of_its_kind_that_freezes_is_named_after_the_timeout(launch, name):
+    job = launch.start("-n", 1, *ENDLESS, "--node_timeout=3", "--start_timeout=60", "--max_restarts=0").training()
     family = job.descendants()
     job.process_of(name).suspend()
     job.finish(1, seconds=20)

@@ -2,11 +2,12 @@
 
 import re
 import signal
+import time
 
 import pytest
 from support import oracle
 from support.cluster import Cluster
-from support.jobs import ENDLESS, ROOT, assert_gone, lockstep, wait_until
+from support.jobs import ENDLESS, LOCKSTEP, ROOT, assert_gone, lockstep, wait_until
 from support.system import require_packages, require_root, run
 
 
@@ -133,22 +134,49 @@ def test_no_process_outlives_the_launcher(cluster, over_ssh, how):
     assert_gone(family, seconds=5)
 
 
-def test_a_cut_cable_ends_both_sides(cluster, over_ssh):
-    job = over_ssh("node-a\nnode-b\n", *ENDLESS, "--node_timeout=3", "(setsid sleep 600 &); lockstep-worker").training()
-    family = job.descendants() + cluster.job_processes("a") + cluster.job_processes("b")
+def test_a_cut_cable_ends_the_far_side_and_changes_no_bit(cluster, over_ssh, long_job):
+    flags = [*long_job[0], "--node_timeout=3", "--checkpoint_steps=50", "(setsid sleep 600 &); lockstep-worker"]
+    job = over_ssh("node-a\nnode-b\n", *flags).training()
+    far_side = cluster.job_processes("b")
     cluster.ip("head", "link set to-b down")
     try:
-        assert_gone(family, seconds=3 + 5)
-        assert " on node-b " in job.finish(1).last_line
+        assert_gone(far_side, seconds=3 + 5)
+        assert job.finish().bits == long_job[1].bits
     finally:
         cluster.ip("head", "link set to-b up")
+    assert job.figures == long_job[1].figures
+    assert "worker 1 on node-b was lost" in job.log
+    assert "with 1 server, and replays" in job.log
+
+
+def test_a_short_cut_loses_nothing_and_after_a_long_one_the_host_comes_back(cluster, over_ssh):
+    job = over_ssh("node-a\nnode-b\n", *ENDLESS, "--node_timeout=4", "--max_restarts=9").training()
+    for is_long in (False, True):
+        cluster.ip("head", "link set to-b down")
+        try:
+            job.wait_for("was lost") if is_long else time.sleep(1)
+        finally:
+            cluster.ip("head", "link set to-b up")
+        job.reach(job.step() + 100)
+        assert ("was lost" in job.log) == is_long
+    job.wait_for("worker 1 on node-b is back and runs 1 slice")
+
+
+def test_another_host_joins(cluster, over_ssh, launch, long_job):
+    job = over_ssh("node-a\n", *long_job[0]).training()
+    (launch.folder / "more").write_text("node-c slots=2\n")
+    guests = launch.spawn([*cluster.inside("head"), LOCKSTEP, "join", job.out, "-H", "more"])
+    job.wait_for("on node-c has joined and runs", 2)
+    assert job.finish().bits == long_job[1].bits
+    guests.finish()
+    wait_until(lambda: not cluster.job_processes("c"), "the host to be empty", 5)
 
 
 def test_a_cut_between_two_hosts_alone_does_not_hang(cluster, over_ssh):
-    job = over_ssh("node-a\nnode-b\n", *ENDLESS, "--node_timeout=3").training()
+    job = over_ssh("node-a\nnode-b\n", *ENDLESS, "--node_timeout=3", "--max_restarts=0").training()
     cluster.ip("a", f"route add blackhole {cluster.address('b')}")
     try:
-        assert "lost the connection to server" in job.finish(1, seconds=30).last_line
+        assert "cannot reach server" in job.finish(1, seconds=40).last_line
     finally:
         cluster.ip("a", f"route delete blackhole {cluster.address('b')}")
     wait_until(lambda: not cluster.job_processes("a") + cluster.job_processes("b"), "the hosts to be empty", 5)

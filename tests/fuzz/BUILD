@@ -11,7 +11,7 @@ cc_library(
     hdrs = ["targets.h"],
     deps = [
         "//data",
-        "//tests/support:cluster",
+        "//tests/simulation:cluster",
         "//tools/launcher:hosts_file",
         "//tools/selftest",
     ],

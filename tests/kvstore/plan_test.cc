@@ -47,7 +47,7 @@ TEST(Plan, BalanceUsesEverySampleOnceInStepsThatAreNeitherEmptyNorTooLarge) {
     const proto::Job job = JobOf(
         absl::StrCat("--global_batch_size=", batch, " --slices=", shards.size() + random() % 5));
     const proto::Plan plan = TrainingPlan(job, static_cast<int>(shards.size()), shards, trial);
-    ASSERT_OK(CheckPlan(plan, 6));
+    ASSERT_OK(CheckPlan(plan));
     ASSERT_EQ(plan.budget(),
               CeilDiv(std::accumulate(shards.begin(), shards.end(), int64_t{0}), batch));
     std::vector<std::vector<int>> uses(shards.begin(), shards.end());
@@ -76,7 +76,7 @@ TEST(Plan, HugeDataDoesNotOverflow) {
   const int64_t size = int64_t{1} << 38;
   const proto::Plan plan =
       TrainingPlan(JobOf("--global_batch_size=3 --slices=2"), 2, {size, size + 1}, 0);
-  ASSERT_OK(CheckPlan(plan, 2));
+  ASSERT_OK(CheckPlan(plan));
   EXPECT_EQ(SlicesOfStep(plan, plan.budget() - 1)[1].positions.end, size + 1);
 }
 

@@ -2,5 +2,5 @@ load("//tests:unit_test.bzl", "unit_test")
 
 unit_test(
     name = "scheduler",
-    deps = ["//tests/support:cluster"],
+    deps = ["//tests/simulation:cluster"],
 )

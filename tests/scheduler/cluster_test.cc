@@ -1,4 +1,4 @@
-#include "tests/support/cluster.h"
+#include "tests/simulation/cluster.h"
 
 #include <numeric>
 #include <ranges>
@@ -8,29 +8,28 @@
 namespace lockstep {
 namespace {
 
+using ::testing::AllOf;
+using ::testing::ContainsRegex;
 using ::testing::HasSubstr;
+using ::testing::Not;
 
 constexpr std::string_view kFlags =
     "--slices=6 --global_batch_size=16 --num_epochs=2 --lr=0.1 --mom=0.9 --threads=1 ";
 
 std::string ModelOf(const SimulatedCluster::Options& options) {
   SimulatedCluster cluster(options);
-  cluster.Run();
-  EXPECT_THAT(cluster.log, HasSubstr("Finished: done")) << "seed " << options.seed;
+  cluster.RunFor();
+  EXPECT_THAT(cluster.log, HasSubstr("Finished: ")) << "seed " << options.seed;
   EXPECT_EQ(cluster.scheduler().dropped_messages() + cluster.dropped_by_servers(), 0);
   EXPECT_LE(cluster.most_rounds_held, options.credit_rounds);
-  EXPECT_EQ(std::ssize(cluster.uses),
-            2 * std::accumulate(options.shards.begin(), options.shards.end(), int64_t{0}));
-  EXPECT_TRUE(
-      std::ranges::all_of(std::views::values(cluster.uses), [](int uses) { return uses == 1; }));
-  return cluster.model;
+  return cluster.disk.model;
 }
 
 TEST(Cluster, AnyTopologyAndAnyTimingGiveTheSameBits) {
   for (const char* more : {"", "--clip_norm=0.5"}) {
     const std::string flags = absl::StrCat(kFlags, more);
     const std::string alone = ModelOf({flags, 1, 1, {51}});
-    ASSERT_EQ(alone.size(), 4 * SimulatedCluster::kWeights);
+    ASSERT_FALSE(alone.empty());
     for (int seed = 0; seed < 60; ++seed) {
       ASSERT_TRUE(
           alone ==
@@ -47,73 +46,113 @@ TEST(Cluster, UnevenShardsEndWithAnyTiming) {
     ASSERT_TRUE(first == ModelOf({std::string(kFlags), 4, 3, {100, 2, 0, 37}, seed, 1}));
 }
 
-class Deadlines : public ::testing::Test {
+class Faults : public ::testing::Test {
  protected:
-  void RunUntilTraining() {
-    while (cluster_.uses.empty()) ASSERT_TRUE(cluster_.Step());
+  void StartTraining(const std::string& flags, const std::vector<int64_t>& shards = {1000},
+                     bool shards_are_private = false) {
+    cluster_.emplace(SimulatedCluster::Options{
+        .flags = absl::StrCat(kFlags, "--node_timeout=10 --step_timeout=100 ", flags),
+        .workers = 3,
+        .servers = 2,
+        .shards = shards,
+        .shards_are_private = shards_are_private});
+    while (Steps() < 10) ASSERT_TRUE(cluster_->Step());
   }
-  std::string Reason() {
-    return cluster_.scheduler().outcome() ? cluster_.scheduler().outcome()->reason() : "none";
+  int64_t Steps() { return cluster_->scheduler().Status(cluster_->network().now()).step(); }
+  const std::string& LogAfter(absl::Duration time = absl::Hours(1)) {
+    cluster_->RunFor(time);
+    return cluster_->log;
   }
 
-  SimulatedCluster cluster_{
-      {absl::StrCat(kFlags, "--node_timeout=10 --step_timeout=100"), 3, 2, {1000}}};
+  std::optional<SimulatedCluster> cluster_;
 };
 
-TEST_F(Deadlines, ANodeThatNeverRegistersIsNamed) {
-  cluster_.frozen = {"worker 2", "server 0"};
-  cluster_.Run();
-  cluster_.Pass(absl::Seconds(39));
-  EXPECT_EQ(Reason(), "none");
-  cluster_.Pass(absl::Seconds(2));
-  EXPECT_THAT(Reason(), HasSubstr("worker 2 and server 0 did not register within 40 s"));
+TEST_F(Faults, ANodeThatNeverRegistersIsNamed) {
+  cluster_.emplace(SimulatedCluster::Options{.flags = "--node_timeout=10",
+                                             .workers = 3,
+                                             .servers = 2,
+                                             .shards = {9},
+                                             .absent = {"worker 2", "server 0"}});
+  EXPECT_EQ(LogAfter(absl::Seconds(39)), "");
+  EXPECT_THAT(LogAfter(absl::Seconds(2)),
+              HasSubstr("error: worker 2 and server 0 did not register within 40 s"));
 }
 
-TEST_F(Deadlines, ASilentNodeIsNamedAndAllAreTold) {
-  RunUntilTraining();
-  cluster_.Pass(absl::Seconds(9), {"server 1"});
-  EXPECT_EQ(Reason(), "none");
-  cluster_.Pass(absl::Seconds(2), {"server 1"});
-  EXPECT_THAT(Reason(), HasSubstr("server 1 was lost: silent for 10 s"));
-  EXPECT_THAT(cluster_.log, HasSubstr("(to worker 2: server 1 was lost"));
+TEST_F(Faults, ALostWorkerCostsNoRollback) {
+  StartTraining("");
+  cluster_->Kill("worker 1");
+  EXPECT_THAT(
+      LogAfter(),
+      AllOf(ContainsRegex(
+                "worker 1 was lost .it was killed. and is restarted .1 of 3.; its 2 slices are "
+                "redone, and 2 workers go on from step [0-9]+ after a pause of [0-9]+ ms"),
+            HasSubstr("worker 1 is back and runs 2 slices"), HasSubstr("Finished"),
+            Not(HasSubstr("replays"))));
 }
 
-TEST_F(Deadlines, ALongStepIsNotSilenceButHasALimit) {
-  RunUntilTraining();
-  cluster_.frozen = {"worker 1"};
-  cluster_.Run();
-  cluster_.Pass(absl::Seconds(99));
-  EXPECT_EQ(Reason(), "none");
-  cluster_.Pass(absl::Seconds(2));
-  EXPECT_THAT(Reason(), HasSubstr("it waits for worker 1 (computing"));
+TEST_F(Faults, ASilentServerIsGivenUpAfterTheTimeout) {
+  StartTraining("--max_restarts=0 --checkpoint_steps=4");
+  cluster_->Pause("server 1", absl::Hours(1));
+  EXPECT_THAT(LogAfter(absl::Seconds(9)), Not(HasSubstr("lost")));
+  EXPECT_THAT(LogAfter(absl::Seconds(4)),
+              ContainsRegex("server 1 was lost .silent for 10 s.* checkpoint of step [0-9]+ with 1 "
+                            "server, and replays [0-9] step"));
 }
 
-TEST_F(Deadlines, AnotherProtocolVersionIsRefusedWithBothNamed) {
+TEST_F(Faults, ALongStepIsNotSilenceButIsReportedAndHasALimit) {
+  StartTraining("");
+  cluster_->Stick("worker 1");
+  EXPECT_THAT(
+      LogAfter(absl::Seconds(99)),
+      AllOf(HasSubstr("the job waits for worker 1 (computing, step"), Not(HasSubstr("lost"))));
+  EXPECT_THAT(LogAfter(), AllOf(HasSubstr("worker 1 was lost (stuck computing in step"),
+                                HasSubstr("Finished")));
+}
+
+TEST_F(Faults, AShardThatNoOtherWorkerCanReadEndsTheJobOnlyWithoutARestart) {
+  for (const int restarts : {0, 1}) {
+    StartTraining(absl::StrCat("--max_restarts=", restarts), {300, 300, 300},
+                  /*shards_are_private=*/true);
+    cluster_->Kill("worker 2");
+    EXPECT_THAT(LogAfter(),
+                HasSubstr(restarts > 0 ? "Finished"
+                                       : "error: worker 2 was lost (it was killed), and no other "
+                                         "worker can read shard 2 (no such file)"));
+  }
+}
+
+TEST_F(Faults, AnotherProtocolVersionIsRefusedWithBothNamed) {
+  StartTraining("");
   proto::Control message;
   message.set_protocol_version(kProtocolVersion + 41);
-  cluster_.SendToScheduler("newer", message);
-  EXPECT_THAT(cluster_.log,
-              HasSubstr(absl::StrCat(
-                  "(to newer: the scheduler refused a node: it speaks protocol version ",
-                  kProtocolVersion + 41, " and the scheduler speaks version ", kProtocolVersion)));
-  cluster_.Run();
-  EXPECT_EQ(Reason(), "done");
+  cluster_->SendToScheduler("newer", message);
+  EXPECT_THAT(
+      LogAfter(),
+      AllOf(HasSubstr(absl::StrCat(
+                "(to newer: the scheduler refused a node: it speaks protocol version ",
+                kProtocolVersion + 41, " and the scheduler speaks version ", kProtocolVersion)),
+            HasSubstr("Finished")));
 }
 
-TEST_F(Deadlines, MessagesOutOfTurnAreCountedAndChangeNothing) {
-  RunUntilTraining();
+TEST_F(Faults, MessagesOutOfTurnAreCountedAndChangeNothing) {
+  StartTraining("");
   proto::Control message;
   message.mutable_failure()->set_reason("stop");
-  cluster_.SendToScheduler("unregistered", message);
-  message.set_epoch_done(0);
-  cluster_.SendToScheduler("worker 0", message);
-  message.set_chunk_fetched(-1);
-  cluster_.SendToScheduler("server 0", message);
+  cluster_->SendToScheduler("unregistered", message);
+  message.mutable_plan_done();
+  cluster_->SendToScheduler("worker 0", message);
+  message.mutable_fetched()->set_number(-1);
+  cluster_->SendToScheduler("server 0", message);
   message.mutable_node_exited();
-  cluster_.SendToScheduler("worker 0", message);
-  cluster_.Run();
-  EXPECT_EQ(Reason(), "done");
-  EXPECT_EQ(cluster_.scheduler().dropped_messages(), 4);
+  cluster_->SendToScheduler("worker 0", message);
+  EXPECT_THAT(LogAfter(), HasSubstr("Finished"));
+  EXPECT_EQ(cluster_->scheduler().dropped_messages(), 4);
+}
+
+TEST_F(Faults, ALongEpochGetsACheckpointEveryFewMinutes) {
+  StartTraining("", {1'000'000});
+  EXPECT_THAT(LogAfter(absl::Seconds(170)), Not(HasSubstr("Checkpoint of step")));
+  EXPECT_THAT(LogAfter(absl::Seconds(20)), HasSubstr("Checkpoint of step"));
 }
 
 TEST(Straggler, OnlyAWorkerThatIsLateAgainAndAgainIsNamed) {

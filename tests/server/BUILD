@@ -2,5 +2,8 @@ load("//tests:unit_test.bzl", "unit_test")
 
 unit_test(
     name = "server",
-    deps = ["//server:worker_port"],
+    deps = [
+        "//server:core",
+        "//server:worker_port",
+    ],
 )

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "kvstore/plan.h"
 #include "kvstore/tensor_socket.h"
+#include "server/core.h"
 #include "tests/support/fixtures.h"
 #include "tests/support/status.h"
 
@@ -16,14 +17,15 @@ class WorkerPortTest : public ::testing::Test {
   WorkerPortTest() {
     *setup_.mutable_job() = JobOf("--slices=1");
     setup_.add_servers();
-    setup_.add_worker_incarnations(7);
-    core_.emplace(setup_, Must(Layout::Make(PlainTensors(16))), 0, weights_.floats(),
-                  weights_.bytes());
-    port_.emplace(setup_,
-                  Must(Socket::Listen(network_, "127.0.0.1", 0, TensorSocketOptions(setup_.job()))),
-                  weights_, *core_);
+    core_.emplace(
+        setup_, Must(Store::Make(setup_, Must(Layout::Make(PlainTensors(16))), weights_.floats())),
+        weights_.bytes());
+    port_.emplace(
+        Must(Socket::Listen(network_, "127.0.0.1", 0, TensorSocketOptions(setup_.job()))));
+    port_->Serve(0, weights_, &*core_);
+    port_->Fence({{6}});
     proto::Control plan;
-    *plan.mutable_plan() = TrainingPlan(setup_.job(), 1, {1}, 0);
+    (*plan.mutable_plan() = TrainingPlan(setup_.job(), 1, {1}, 0)).set_generation(2);
     core_->OnControl(plan, {}, {}, effects_);
   }
 
@@ -39,7 +41,7 @@ class WorkerPortTest : public ::testing::Test {
          !port_->ReceiveOne(effects_) && MonotonicNow() < deadline;) {
       Socket::Wait({{&port_->socket()}}, {}, absl::Milliseconds(100));
     }
-    proto::Heartbeat progress = core_->Progress();
+    proto::Heartbeat progress = core_->Progress(effects_);
     port_->AddCounts(progress);
     return progress.dropped_messages();
   }
@@ -49,23 +51,27 @@ class WorkerPortTest : public ::testing::Test {
   Segment weights_ = Must(Segment::Make(1024, true));
   std::optional<ServerCore> core_;
   std::optional<WorkerPort> port_;
-  ServerCore::Effects effects_;
+  ServerEffects effects_;
 };
 
 TEST_F(WorkerPortTest, DropsAndCountsWhatIsOutOfRangeOrFromNoWorker) {
-  Socket worker = Connect();
+  Socket early = Connect();
   Exchange push;
+  push.set_generation(2);
   push.mutable_push();
   const Bytes values = Bytes::Own(std::vector<float>(32));
-  EXPECT_EQ(Deliver(worker, push, values), 1);  // Before its hello.
+  EXPECT_EQ(Deliver(early, push, values), 1);  // Before its hello.
   Exchange hello;
   hello.mutable_hello()->set_incarnation(6);
-  EXPECT_EQ(Deliver(worker, hello), 2);
+  Socket fenced = Connect();
+  EXPECT_EQ(Deliver(fenced, hello), 2);
+  Socket worker = Connect();
   hello.mutable_hello()->set_incarnation(7);
   EXPECT_EQ(Deliver(worker, hello), 2);
   Socket replay = Connect();
   EXPECT_EQ(Deliver(replay, hello), 3);
-  EXPECT_EQ(Deliver(replay, push, values), 4);
+  Socket stranger = Connect();
+  EXPECT_EQ(Deliver(stranger, push, values), 4);
 
   EXPECT_EQ(Deliver(worker, push, values.Part(4)), 5);
   Exchange bad = push;
@@ -74,14 +80,17 @@ TEST_F(WorkerPortTest, DropsAndCountsWhatIsOutOfRangeOrFromNoWorker) {
   bad = push;
   bad.mutable_push()->set_chunk(1);
   EXPECT_EQ(Deliver(worker, bad, values), 7);
-  EXPECT_EQ(core_->Progress().step(), 0);
+  bad = push;
+  bad.set_generation(1);
+  EXPECT_EQ(Deliver(worker, bad, values), 7);  // Outdated, which is no fault.
+  EXPECT_EQ(core_->Progress(effects_).step(), 0);
   EXPECT_EQ(Deliver(worker, push, values), 7);
-  EXPECT_EQ(core_->Progress().step(), 1);
+  EXPECT_EQ(core_->Progress(effects_).step(), 1);
 
   // The plan has one step. Nothing can run past it.
   push.mutable_push()->set_step(1);
   EXPECT_EQ(Deliver(worker, push, values), 8);
-  EXPECT_THAT(core_->Progress().waiting_for(), ::testing::IsEmpty());
+  EXPECT_THAT(core_->Progress(effects_).waiting_for(), ::testing::IsEmpty());
 }
 
 }  // namespace

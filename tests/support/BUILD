@@ -21,15 +21,3 @@ cc_library(
         "@conda//:gtest",
     ],
 )
-
-cc_library(
-    name = "cluster",
-    srcs = ["cluster.cc"],
-    hdrs = ["cluster.h"],
-    deps = [
-        ":fixtures",
-        "//kvstore:client",
-        "//scheduler:core",
-        "//server:core",
-    ],
-)

@@ -1,9 +1,12 @@
 """Runs the installed programs as a user would."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
+import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -21,6 +24,7 @@ DEADLINE = 600 if SANITIZER else 240
 ENDLESS = ("--benchmark", "--num_epochs=100000", "--threads=1", "--disp_batches=5")
 
 not_under_sanitizers = pytest.mark.skipif(bool(SANITIZER), reason="too heavy, or too tight, for a sanitizer's build")
+needs_python_package = pytest.mark.skipif(bool(SANITIZER), reason="Python cannot load a sanitizer's library")
 
 
 def wait_until(condition, what, seconds=DEADLINE / 4):
@@ -95,7 +99,12 @@ class Job:
         return next(node for node in self.status()["nodes"] if node["name"] == name)
 
     def process_of(self, name):
-        process = psutil.Process(self.node(name)["pid"])
+        def current():  # The status lags a little.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                pid = next((node["pid"] for node in self.raw_status()["nodes"] if node["name"] == name), 0)
+                return pid > 0 and is_running(psutil.Process(pid)) and psutil.Process(pid)
+
+        process = wait_until(current, f"a process of {name}")
         self.seen.add(process)
         return process
 
@@ -111,6 +120,28 @@ class Job:
 
     def training(self):
         return self.wait_for("Speed:")
+
+    def step(self):
+        """Without starting a process, so that a test can time a fault closely."""
+        return self.raw_status().get("step", 0)
+
+    def raw_status(self):
+        path = self.out / "status.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    def reach(self, step):
+        wait_until(lambda: self.step() >= step or self.process.poll() is not None, f"step {step}")
+        assert self.process.poll() is None, self.log
+        return self
+
+    @property
+    def checkpoints(self):
+        return sorted((self.out / "checkpoints").glob("step-" + "?" * 9))
+
+    @property
+    def figures(self):
+        """The metrics that do not depend on time."""
+        return [{name: value for name, value in line.items() if name != "samples_per_second"} for line in self.metrics]
 
     def finish(self, expect=0, seconds=DEADLINE):
         try:
@@ -148,6 +179,9 @@ class Launcher:
         out = self.folder / f"run{len(self.jobs)}"
         return self.spawn([*prefix, program, "launch", f"--out={out}", *flags], out, **options)
 
+    def resume(self, job, *flags, prefix=(), **options):
+        return self.spawn([*prefix, LOCKSTEP, "launch", f"--out={job.out}", "--resume", *flags], job.out, **options)
+
     def __call__(self, *flags, expect=0, **options):
         return self.start(*flags, **options).finish(expect)
 
@@ -161,3 +195,10 @@ class Launcher:
     def stop(self):
         for job in self.jobs:
             job.stop()
+
+
+def script(launch, text, *flags, start=False, **options):
+    """Runs `text` as the workers' Python program."""
+    path = launch.folder / f"script{len(launch.jobs)}.py"
+    path.write_text(textwrap.dedent(text))
+    return (launch.start if start else launch)(*flags, sys.executable, path, **options)

@@ -1,118 +1,202 @@
-"""Trains on Lockstep and on PyTorch DDP in turn, each with two workers of one thread, and compares them."""
+"""Measures Lockstep beside PyTorch DDP and MXNet, in turn and on the same two cores, and prints the ratios."""
 
 import argparse
 import json
 import os
+import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import costs
 import reading
+import runs
+from link import Link, linked
+from runs import Lockstep, Result, Work
 
-PEER = Path(__file__).parent / "peer" / "ddp.py"
-TIMEOUT_SECONDS = 1800
+LENET = Work("lenet", 1024, 100, 20)
+LSTM = Work("lstm", 8, 4000, 500)
+CONVLSTM = Work("convlstm", 8, 12, 8, ("--image_shape=2,1,3,14,14",))
+RESNET = Work("resnet50", 16, 5, 3)
+RESNET_MEGABYTES = 102
 
-
-@dataclass(frozen=True)
-class Work:
-    global_batch: int
-    steps: int  # Of each of Lockstep's two epochs. The first warms up.
-    peer_steps: int
-    flags: tuple[str, ...] = ()
-
-
-WORKS = {
-    "lenet": Work(1024, 100, 20),
-    "lstm": Work(8, 4000, 500),
-    "convlstm": Work(8, 12, 8, ("--image_shape=2,1,3,14,14",)),
-    "resnet50": Work(16, 4, 3),
-}
+Run = Callable[[], Result]
 
 
 @dataclass(frozen=True)
-class Result:
-    samples_per_second: float
-    peak_mb: float  # Of a worker.
+class Row:
+    title: str
+    unit: str  # "samples/s" or "ms"
+    ours: Run
+    peer_name: str
+    peer: Run
+    target: float | None
+    needs_root: bool = False
 
 
-def output_of(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
+def across(gigabits: float | None, run: Callable[[Link], Result]) -> Run:
+    def run_there() -> Result:
+        with linked(gigabits) as link:
+            return run(link)
+
+    return run_there
 
 
-def run_lockstep(tree: Path, model: str, work: Work) -> Result:
-    lockstep = str(tree / "bin" / "lockstep")
-    with tempfile.TemporaryDirectory() as out:
-        job = [f"--model={model}", f"--global_batch_size={work.global_batch}", "--lr=0.001", "--mom=0.9", *work.flags]
-        data = ["--benchmark", f"--num_examples={work.steps * work.global_batch}", "--num_epochs=2"]
-        output_of(
-            [lockstep, "launch", "-n", "2", "-s", "1", "--threads=1", "--device=cpu", f"--out={out}", *job, *data]
+def rows_of(ours: Lockstep, mxnet_python: Path) -> dict[str, Row]:
+    def training(title: str, work: Work, target: float) -> Row:
+        return Row(title, "samples/s", lambda: ours.train(work), "DDP", lambda: runs.ddp_train(work), target)
+
+    def local_round(title: str, megabytes: float, target: float | None, *flags: str) -> Row:
+        return Row(
+            title, "ms", lambda: ours.round(megabytes, None, *flags), "DDP", lambda: runs.ddp_round(megabytes), target
         )
-        last_epoch = json.loads((Path(out) / "metrics.jsonl").read_text().splitlines()[-1])
-        nodes = json.loads(output_of([lockstep, "status", out, "--json"]))["nodes"]
-    peak = max(node["peak_memory_bytes"] for node in nodes if node["name"].startswith("worker"))
-    return Result(last_epoch["samples_per_second"], peak / 2**20)
+
+    def mxnet(*arguments: object) -> Run:
+        return lambda: Result(runs.mxnet(mxnet_python, *map(str, arguments))["value"])
+
+    def our_round(link: Link) -> Result:
+        return ours.round(RESNET_MEGABYTES, link)
+
+    def ddp_round(link: Link) -> Result:
+        return runs.ddp_round(RESNET_MEGABYTES, link)
+
+    def our_resnet(link: Link) -> Result:
+        return ours.train(RESNET, link)
+
+    # Each direction carries half of one worker's push and half of the other's pull.
+    at_link_rate = Result(RESNET_MEGABYTES * 8)
+    return {
+        "lenet": training("LeNet, global batch 1024", LENET, 2),
+        "lstm": training("LSTM, global batch 8", LSTM, 4),
+        "convlstm": training("ConvLSTM, 2 steps, global batch 8", CONVLSTM, 1.5),
+        "resnet50": training("ResNet-50, global batch 16", RESNET, 1.15),
+        "round": local_round("Round of 102 MB, one host", RESNET_MEGABYTES, 3),
+        "round-copy": local_round("The same from and into the program's own arrays", RESNET_MEGABYTES, None, "--copy"),
+        "small-round": local_round("Round of 4 KB, one host", 0.004, 3),
+        "tcp": Row(
+            "Round of 102 MB between namespaces", "ms", across(None, our_round), "DDP", across(None, ddp_round), 1, True
+        ),
+        "gigabit": Row("The same at 1 Gbit/s", "ms", across(1, our_round), "the link", lambda: at_link_rate, 0.9, True),
+        "gigabit-resnet50": Row(
+            "ResNet-50 at 1 Gbit/s", "samples/s", across(1, our_resnet), "no limit", across(None, our_resnet), 0.9, True
+        ),
+        "torch": Row(
+            "LeNet through lockstep.torch",
+            "samples/s",
+            lambda: ours.train_with_torch(LENET),
+            "DDP",
+            lambda: runs.ddp_train(LENET),
+            1,
+        ),
+        "mxnet-round": Row(
+            "Round of 102 MB, one host",
+            "ms",
+            lambda: ours.round(RESNET_MEGABYTES),
+            "MXNet",
+            mxnet("round", RESNET_MEGABYTES, 8),
+            2,
+        ),
+        "mxnet-small-round": Row(
+            "Round of 4 KB, one host", "ms", lambda: ours.round(0.004), "MXNet", mxnet("round", 0.004, 1000), 2
+        ),
+        "mxnet-lenet": Row(
+            "LeNet, global batch 1024", "samples/s", lambda: ours.train(LENET), "MXNet", mxnet("lenet", 1024, 20), 2
+        ),
+    }
 
 
-def run_ddp(model: str, work: Work) -> Result:
-    command = [
-        sys.executable,
-        str(PEER),
-        "train",
-        model,
-        f"--batch_size={work.global_batch}",
-        f"--steps={work.peer_steps}",
-    ]
-    figures = json.loads(output_of(command).splitlines()[-1])
-    return Result(figures["samples_per_second"], figures["peak_rss_mb"])
-
-
-def median_speed(results: list[Result]) -> float:
-    return statistics.median(result.samples_per_second for result in results)
+def median(results: list[Result]) -> float:
+    return statistics.median(result.value for result in results)
 
 
 def summary(results: list[Result]) -> str:
-    speeds = [result.samples_per_second for result in results]
-    digits = 0 if min(speeds) >= 100 else 1
-    spread = f"{min(speeds):,.{digits}f} to {max(speeds):,.{digits}f}"
-    return f"{median_speed(results):,.{digits}f} ({spread}) | {max(result.peak_mb for result in results):.0f}"
+    def text(value: float) -> str:
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    values = [result.value for result in results]
+    return text(median(results)) + (f" ({text(min(values))} to {text(max(values))})" if len(set(values)) > 1 else "")
+
+
+def compare(row: Row, repeats: int) -> float:
+    ours, theirs = zip(*[(row.ours(), row.peer()) for _ in range(repeats)], strict=True)
+    ratio = (median(list(ours)) / median(list(theirs))) ** (-1 if row.unit == "ms" else 1)
+    peaks = [
+        f"{max(result.peak_mb or 0 for result in results):.0f}" for results in (ours, theirs) if results[0].peak_mb
+    ]
+    verdict = "" if row.target is None else f"{row.target:g}" + ("" if ratio >= row.target else ", missed")
+    cells = [
+        row.title,
+        row.unit,
+        summary(list(ours)),
+        f"{row.peer_name}: {summary(list(theirs))}",
+        f"{ratio:.2f}",
+        verdict,
+    ]
+    print("|", " | ".join([*cells, " / ".join(peaks)]), "|", flush=True)
+    return ratio
+
+
+def plot(ratios: list[tuple[Row, float]], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "lockstep"})
+    figure, axes = plt.subplots(figsize=(9, 1 + 0.33 * len(ratios)), layout="constrained")
+    labels = [f"{row.title} (against {row.peer_name})" for row, _ in ratios]
+    axes.bar_label(axes.barh(labels, [ratio for _, ratio in ratios], color="#9cc3e6"), fmt="%.2f", padding=8)
+    targets = [(row.target, place) for place, (row, _) in enumerate(ratios) if row.target is not None]
+    axes.plot([target for target, _ in targets], [place for _, place in targets], "k|", markersize=14, label="target")
+    axes.set(xscale="log", xlim=(0.5, 2 * max(ratio for _, ratio in ratios)), xlabel="Lockstep's speed as a multiple")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
-    parser.add_argument("models", nargs="*", default=["lenet"], metavar="MODEL", help=f"{', '.join(WORKS)} or all")
-    parser.add_argument("--reading", action="store_true", help="measure how reading scales with a file's size instead")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="rows, or another measurement; by default every row")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--plot", type=Path, help="draw the ratios into this file")
     parser.add_argument("--tree", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--mxnet", type=Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.reading:
-        reading.print_table(args.tree)
-        return
-    models = list(WORKS) if args.models == ["all"] else args.models
-    if args.repeats < 1 or not set(models) <= set(WORKS):
-        parser.error(f"choose among {', '.join(WORKS)} or all, and at least one repeat")
+    ours = Lockstep(args.tree)
+    rows = rows_of(ours, args.mxnet)
+    others: dict[str, Callable[[], None]] = {
+        "reading": lambda: reading.print_table(args.tree),
+        "recovery": lambda: costs.print_recovery(ours, [LENET, RESNET], args.repeats),
+        "scaling": lambda: costs.print_scaling(ours),
+        "tables": lambda: costs.print_tables(ours),
+    }
+    names = args.names or list(rows)
+    if args.repeats < 1 or not set(names) <= {*rows, *others}:
+        parser.error(f"choose among {', '.join([*rows, *others])}, and at least one repeat")
 
-    # On a larger machine the server and the scheduler would otherwise get cores that DDP does not use.
+    # On a larger machine the servers and the scheduler would otherwise get cores that the peers do not use.
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)
     processor = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
-    print(f"{len(cores)} cores of{processor.partition(':')[2]}; medians of {args.repeats} runs, with their range\n")
-    print("| Model | Global batch | Lockstep samples/s | MiB a worker | DDP samples/s | MiB a rank | Ratio |")
-    print("|---|---|---|---|---|---|---|")
-    for model in models:
-        ours, theirs = [], []
-        for _ in range(args.repeats):
-            ours.append(run_lockstep(args.tree, model, WORKS[model]))
-            theirs.append(run_ddp(model, WORKS[model]))
-        ratio = median_speed(ours) / median_speed(theirs)
-        print(
-            f"| {model} | {WORKS[model].global_batch} | {summary(ours)} | {summary(theirs)} | {ratio:.2f} |", flush=True
-        )
+    limits = json.loads(ours.run("bench", "machine"))
+    print(
+        f"{len(cores)} cores of{processor.partition(':')[2]}: together {limits['gflops']:.0f} GFLOP/s of FMA", end=" "
+    )
+    print(
+        f"and {limits['gigabytes_per_second']:.0f} GB/s of memory. Medians of {args.repeats} runs, with their range.\n"
+    )
+    ratios = []
+    if set(names) & set(rows):
+        print("| Work | Unit | Lockstep | Peer | Ratio | Target | MiB a worker, and the peer's |\n|" + "---|" * 7)
+    for row in (rows[name] for name in names if name in rows):
+        if row.needs_root and (os.geteuid() != 0 or not shutil.which("tc")):
+            print(f"| {row.title} | | skipped: needs root and iproute2 | | | | |")
+        else:
+            ratios.append((row, compare(row, args.repeats)))
+    if args.plot and ratios:
+        plot(ratios, args.plot)
+    for name in filter(others.__contains__, names):
+        print()
+        others[name]()
 
 
 if __name__ == "__main__":

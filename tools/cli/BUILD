@@ -6,10 +6,12 @@ cc_binary(
     ]),
     visibility = ["//:__pkg__"],
     deps = [
+        "//client:keys",
         "//feed:engine",
         "//feed:hardware",
         "//kvstore:starting_weights",
         "//tools/launcher",
         "//tools/selftest",
+        "@conda//:highway",
     ],
 )

@@ -6,6 +6,7 @@
 
 namespace lockstep {
 
+absl::StatusOr<int> BenchCommand(const CommandLine& line);
 absl::StatusOr<int> StatusCommand(const CommandLine& line);
 absl::StatusOr<int> DescribeCommand(const CommandLine& line);
 absl::StatusOr<int> EvalCommand(const CommandLine& line);

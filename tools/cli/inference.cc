@@ -46,12 +46,22 @@ class Inference {
                      Engine::Make(*self->problem.graph, self->layout_, *self->device,
                                   self->batch_size, /*training=*/false, job.data_nthreads()));
     RETURN_IF_ERROR(self->Upload(weights));
-    self->StartReading(job.seed());
+    self->weights_ = std::move(weights);
+    RETURN_IF_ERROR(self->StartReading(job.seed()));
     return self;
   }
 
   absl::StatusOr<Executor::Batch> NextBatch() {
-    return engine.feeder->Next([] { return absl::OkStatus(); });
+    ASSIGN_OR_RETURN(Executor::Batch batch, engine.feeder->Next([] { return absl::OkStatus(); }));
+    RETURN_IF_ERROR(
+        engine.LookUpRows([&](int table, std::span<const int64_t> ids, std::span<float> rows) {
+          const StoredTensor& stored = weights_.at(layout_.tensors()[table].name());
+          const int64_t width = stored.shape[1];
+          for (size_t i = 0; i < ids.size(); ++i)
+            stored.Read(ids[i] * width, rows.subspan(i * width, width));
+          return absl::OkStatus();
+        }));
+    return batch;
   }
 
   Problem problem;
@@ -63,15 +73,15 @@ class Inference {
  private:
   absl::Status Upload(const StoredTensors& weights) {
     for (int chunk = 0; chunk < layout_.num_chunks(); ++chunk) {
-      const std::vector<float> values = StartingChunk(layout_, chunk, 0, weights);
+      const std::vector<float> values = StartingBlock(layout_, chunk, 0, weights);
       device->Upload(values, engine.tensors.ptr + layout_.ChunkRange(chunk).begin);
       RETURN_IF_ERROR(device->Synchronize(device->Record(Stream::kCopy)));
     }
     return absl::OkStatus();
   }
 
-  void StartReading(uint64_t seed) {
-    engine.feeder->Start(
+  absl::Status StartReading(uint64_t seed) {
+    return engine.feeder->Start(
         [this, seed, next = int64_t{0}]() mutable -> std::optional<Loader::Request> {
           std::vector<int64_t> samples(std::min(batch_size, problem.val.size() - next));
           if (samples.empty()) return std::nullopt;
@@ -79,10 +89,12 @@ class Inference {
           next += std::ssize(samples);
           return Loader::Request{problem.val.dataset.get(), problem.val.columns, std::move(samples),
                                  EvaluationRandom(seed, 0)};
-        });
+        },
+        [] { return absl::OkStatus(); });
   }
 
   Layout layout_;
+  StoredTensors weights_;
 };
 
 absl::StatusOr<size_t> ChosenOutput(const ModelFile& model) {

@@ -34,6 +34,13 @@ absl::StatusOr<int> LaunchCommand(const CommandLine& line) {
   return Launch(plan);
 }
 
+absl::StatusOr<int> JoinCommand(const CommandLine& line) {
+  if (line.rest.size() != 1)
+    return BadInput("give one run's folder: lockstep join DIR [-n WORKERS] [-H HOSTS]");
+  ASSIGN_OR_RETURN(const LaunchPlan plan, LaunchPlan::ToJoin(line.rest[0], line));
+  return Launch(plan);
+}
+
 absl::StatusOr<int> NodeCommand(const CommandLine& line) {
   const std::string role = Variable("DMLC_ROLE");
   if (role != "scheduler" && role != "server" && role != "worker")
@@ -72,6 +79,12 @@ std::vector<Subcommand> Subcommands() {
       {"launch", "[-n WORKERS] [-s SERVERS] [-H HOSTS] [FLAGS] [PROGRAM ARGS]",
        "Train. With a PROGRAM, each worker runs that.", LaunchCommand,
        Joined({FlagsOfFile("tools/launcher/launch_plan.cc"), JobFlagNames()})},
+      {"join",
+       "DIR [-n WORKERS] [-H HOSTS]",
+       "Add workers to the job that runs in DIR, and look after them until it ends.",
+       JoinCommand,
+       {"num_workers", "hostfile", "ssh_option", "sync_dst_dir", "scheduler_host", "env",
+        "env_worker"}},
       {"status",
        "DIR [--json]",
        "Show a job's nodes, their progress, and who waits for whom.",
@@ -95,6 +108,14 @@ std::vector<Subcommand> Subcommands() {
        "Hold every layer on this host's device against the reference kernels, and time it.",
        SelftestCommand,
        {"device", "gpus", "threads"}},
+      {"bench", "pushpull [-n WORKERS] [-s SERVERS] [-H HOSTS] --megabytes=X",
+       "Time a round of push, SGD with momentum, and pull. `bench machine` gives this host's "
+       "limits.",
+       BenchCommand,
+       Joined(
+           {FlagsOfFile("tools/cli/bench.cc"),
+            FlagsOfFile("tools/launcher/launch_plan.cc"),
+            {"transport", "encrypt", "gc_type", "gc_threshold", "node_timeout", "out", "trace"}})},
       {"node", "[FLAGS]", "Run the scheduler, a server or a worker, as DMLC_ROLE says.",
        NodeCommand, JobFlagNames()},
       {"version", "", "Print this build's identity.", VersionCommand, {}},

@@ -70,9 +70,14 @@ absl::StatusOr<int> StatusCommand(const CommandLine& line) {
   std::vector<std::vector<std::string>> rows = {{"node", "host", "state", "pid", "step",
                                                  "samples/s", "data", "compute", "waiting",
                                                  "memory", "waits for"}};
-  std::string remarks;
+  std::string remarks =
+      status->has_checkpoint_step()
+          ? absl::StrCat("The last checkpoint is that of step ", status->checkpoint_step(), "\n")
+          : "";
   for (const proto::JobStatus::Node& node : status->nodes()) {
     rows.push_back(Row(node));
+    if (node.restarts() > 0)
+      absl::StrAppend(&remarks, node.name(), " has had ", Count(node.restarts(), "restart"), "\n");
     if (node.dropped_messages() + node.refused_connections() == 0) continue;
     absl::StrAppend(&remarks, node.name(), " has dropped ",
                     Count(node.dropped_messages(), "message"), " and refused ",

@@ -25,7 +25,7 @@ run_tidy() {
   cuda=$(cuda_toolkit)
   mapfile -t flags < <(clang_flags)
   flags+=("-resource-dir=$("$lint/clang" -print-resource-dir)")
-  flags+=(-std=c++20 -I. -isystembuild/bazel-bin -isystembuild/tidy -fopenmp -D{GLOG_USE_GLOG_EXPORT,GLOG_USE_GFLAGS,HWY_COMPILE_ONLY_STATIC})
+  flags+=(-std=c++20 -I. -Iclient/include -isystembuild/bazel-bin -isystembuild/tidy -fopenmp -D{GLOG_USE_GLOG_EXPORT,GLOG_USE_GFLAGS,HWY_COMPILE_ONLY_STATIC})
   if [[ -n $cuda ]]; then
     flags+=("-isystem$cuda/include" "-isystem$cuda/targets/x86_64-linux/include")
   else

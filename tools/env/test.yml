@@ -1,13 +1,17 @@
-# What the end-to-end tests and the benchmarks need. Lockstep itself needs no Python.
+# What the end-to-end tests and the benchmarks need. Lockstep's programs need no Python.
 channels:
   - conda-forge
   - nodefaults
 dependencies:
   - python=3.12
+  - cmake=4.4.4
+  - hatchling=1.32.4
   - huggingface_hub=1.32.0
+  - matplotlib-base=3.11.2
   - mypy=1.20.0
   - numpy=2.5.4
   - pillow=12.3.0
+  - pkg-config=0.29.2
   - psutil=7
   - pytest=9.1.1
   - pytorch-cpu=2.10.0

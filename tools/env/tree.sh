@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Lays out the installed tree: bin/, lib/ with every library but glibc's, and share/lockstep/.
+# Lays out the installed tree: bin/, include/, lib/ with every library but glibc's, and share/lockstep/.
 # Sourced by tools/dev.
 
 # Prints the libraries from environment $1 that the programs $2... load.
@@ -10,6 +10,33 @@ libraries_of() {
     xargs -n 1 basename | sort -u
 }
 
+# write_library ROOT PREFIX TREE: adds liblockstep.so, its headers and its packages.
+#
+# The process that loads it may hold another libstdc++, protobuf or ZeroMQ. So it gets copies of its
+# own, in which every file and every symbol has another name.
+write_library() {
+  local root=$1 prefix=$2 tree=$3 built=$1/build/bazel-bin/client/liblockstep.so name file
+  local own=$3/lib/lockstep names renames=()
+  mapfile -t names < <(libraries_of "$prefix" "$built" | grep -v -e '^libgcc_s' -e '^lib[a-z]*san\.')
+  mkdir -p "$own" "$tree"/lib/{cmake/Lockstep,pkgconfig,python}
+  for name in "${names[@]}"; do
+    "$prefix/bin/x86_64-conda-linux-gnu-strip" --strip-debug -o "$own/lockstep-$name" "$prefix/lib/$name"
+    renames+=(--replace-needed "$name" "lockstep-$name")
+  done
+  "$prefix/bin/x86_64-conda-linux-gnu-nm" --dynamic --defined-only --without-symbol-versions "$own"/* |
+    awk 'NF == 3 && $2 != "A" && $3 !~ /^(_init|_fini|_end|_edata|__bss_start)$/ && !seen[$3]++ { print $3, "lockstep." $3 }' >"$tree/renames"
+  install -m 755 "$built" "$tree/lib/"
+  for file in "$own"/* "$tree/lib/liblockstep.so"; do
+    "$prefix/bin/patchelf" --rename-dynamic-symbols "$tree/renames" "$file"
+    "$prefix/bin/patchelf" "${renames[@]}" --set-soname "${file##*/}" --force-rpath --set-rpath "\$ORIGIN/../lockstep:\$ORIGIN/lockstep" "$file"
+  done
+  rm "$tree/renames"
+  cp -r "$root/client/include" "$tree/"
+  cp "$root/client/package/LockstepConfig.cmake" "$tree/lib/cmake/Lockstep/"
+  cp "$root/client/package/lockstep.pc" "$tree/lib/pkgconfig/"
+  (cd "$root/python" && find lockstep \( -name '*.py' -o -name py.typed \) -exec cp --parents -t "$tree/lib/python" {} +)
+}
+
 # write_tree ROOT PREFIX CUDA TREE: does nothing if TREE is current. Files are replaced by renaming, so
 # a job that runs from TREE is not disturbed.
 write_tree() {
@@ -18,8 +45,9 @@ write_tree() {
     "$bin"/server/lockstep-server "$bin"/worker/lockstep-worker)
   local backend=()
   [[ -z $cuda ]] || backend=("$bin/kernels/cuda/liblockstep_cuda.so")
+  local packaged=("$bin/client/liblockstep.so" "$root/client/include" "$root/client/package" "$root/python")
   local shared=("$root/examples/fashion-mnist" "$root/nn/models")
-  stamp=$({ echo "$prefix" && find -L "${programs[@]}" "${backend[@]}" "${shared[@]}" "${BASH_SOURCE[0]}" -printf '%p %s %T@\n'; } | sha256sum)
+  stamp=$({ echo "$prefix" && find -L "${programs[@]}" "${backend[@]}" "${packaged[@]}" "${shared[@]}" "${BASH_SOURCE[0]}" -printf '%p %s %T@\n'; } | sha256sum)
   [[ $(cat "$tree.stamp" 2>/dev/null) != "$stamp" || ! -d $tree ]] || return 0
 
   part=$tree.part
@@ -42,8 +70,9 @@ write_tree() {
     esac
   done
   cp -r "${shared[@]}" "$part/share/lockstep/"
+  write_library "$root" "$prefix" "$part"
   # The manifest lists what the launcher copies to a host; its hash names the copy.
-  (cd "$part" && find bin lib share -type f -print0 | LC_ALL=C sort -z | xargs -0 sha256sum) >"$tree.manifest"
+  (cd "$part" && find bin include lib share -type f -print0 | LC_ALL=C sort -z | xargs -0 sha256sum) >"$tree.manifest"
   mv "$tree.manifest" "$part/share/lockstep/manifest"
   copy_tree "$part" "$tree"
   rm -rf "$part"
@@ -53,5 +82,5 @@ write_tree() {
 # copy_tree FROM TO: leaves alone whatever else TO holds.
 copy_tree() {
   mkdir -p -- "$2" || fail "cannot make the folder $2"
-  cp -r --remove-destination -- "$1"/{bin,lib,share} "$2"/
+  cp -r --remove-destination -- "$1"/{bin,include,lib,share} "$2"/
 }

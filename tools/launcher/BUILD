@@ -23,6 +23,7 @@ cc_library(
     deps = [
         ":hosts_file",
         "//base:console",
+        "//checkpoint",
         "//job:run_folder",
         "//net:scheduler_link",
         "//proto:agent",

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <deque>
 #include <map>
 
@@ -52,6 +53,9 @@ class Agent {
           *outbox_.emplace_back().mutable_findings() = check_.Check(message.check());
         if (message.has_probe()) check_.StartProbe(message.probe());
         if (message.has_start()) Start(message.start());
+        for (const auto& [pid, node] : nodes_) {
+          if (message.has_kill() && message.kill() == node.process) kill(-pid, SIGKILL);
+        }
       }
       RETURN_IF_ERROR(link_.Check());
       while (const std::optional<int> signal = signals.Next()) {
@@ -87,6 +91,11 @@ class Agent {
                                start.environment().end());
     command.environment.push_back(
         absl::StrCat("PATH=", tree_.Program(""), ":", ValueIn(start.environment(), "PATH")));
+    // So that a host needs no copy of the Python package.
+    const std::string python_path = ValueIn(start.environment(), "PYTHONPATH");
+    command.environment.push_back(absl::StrCat("PYTHONPATH=", python_path,
+                                               python_path.empty() ? "" : ":",
+                                               (tree_.root / "lib/python").string()));
     absl::StatusOr<Child> child =
         command.words.empty() ? Failure("there is no command") : Spawn(command);
     if (child.ok()) {
@@ -119,7 +128,8 @@ class Agent {
     int wait_status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;) {
       const auto node = nodes_.find(pid);
-      if (node == nodes_.end()) continue;  // An orphan that was adopted.
+      if (node == nodes_.end()) continue;         // An orphan that was adopted.
+      if (wait_status != 0) kill(-pid, SIGKILL);  // Its children must not outlast a restart.
       for (int i = 0; i < kReadsToEmptyAPipe && ForwardOutput(node->second); ++i) {
       }
       AgentMessage::Exited& exited = *outbox_.emplace_back().mutable_exited();

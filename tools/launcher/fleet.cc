@@ -50,6 +50,23 @@ Fleet::~Fleet() {
   if (plan_.kind != LauncherKind::kSsh) EndDescendants(absl::Seconds(1));
 }
 
+bool Fleet::Revive(int site) {
+  if (plan_.kind != LauncherKind::kSsh || site == 0) return false;
+  const auto old = std::ranges::find(
+      running_, site, [](const auto& entry) { return entry.second.starter.sites[0]; });
+  if (old != running_.end()) {
+    kill(-old->first, SIGKILL);
+    running_.erase(old);
+  }
+  socket_.Forget(sites_[site].peer);
+  site_of_peer_.erase(sites_[site].peer);
+  sites_[site] = {sites_[site].label};
+  started_[site] = absl::InfiniteFuture();
+  due_.push_back(StartersOf(plan_, tree_, socket_.port())[site]);
+  due_.back().not_before = MonotonicNow() + absl::Seconds(2);
+  return true;
+}
+
 void Fleet::Send(int site, AgentMessage message) {
   message.set_protocol_version(kProtocolVersion);
   if (sites_[site].is_live()) socket_.Send(sites_[site].peer, message);
@@ -77,7 +94,8 @@ void Fleet::StartDue(std::vector<Event>& events) {
   const auto is_logging_in = [&](const auto& entry) {
     return sites_[entry.second.starter.sites[0]].peer.empty();
   };
-  for (; !due_.empty() && std::ranges::count_if(running_, is_logging_in) < kMaxPendingLogins;
+  for (; !due_.empty() && MonotonicNow() > due_.front().not_before &&
+         std::ranges::count_if(running_, is_logging_in) < kMaxPendingLogins;
        due_.pop_front()) {
     const Starter& starter = due_.front();
     if (!sites_[starter.sites[0]].lost.ok()) continue;
@@ -144,6 +162,8 @@ void Fleet::Greet(const std::string& peer, const AgentMessage& message,
                  message.protocol_version(), ", and the launcher has ", tree_.id, " of version ",
                  kProtocolVersion),
          events);
+  } else {
+    events.push_back({hello.site(), message});
   }
 }
 

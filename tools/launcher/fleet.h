@@ -39,6 +39,10 @@ class Fleet {
   // For a host that could not be prepared. Its agent is not started.
   void Abandon(int site, absl::Status reason) { sites_[site].lost = std::move(reason); }
 
+  // Starts the agent of a lost site again, after a pause. Its hello, or the site's loss, comes as
+  // an event. False where only a cluster's engine could.
+  bool Revive(int site);
+
   const std::vector<SiteState>& sites() const { return sites_; }
   void Send(int site, proto::AgentMessage message);
 

@@ -4,10 +4,12 @@
 #include <future>
 
 #include "base/text.h"
+#include "checkpoint/checkpoint.h"
 #include "job/run_folder.h"
 #include "net/address.h"
 #include "net/scheduler_link.h"
 #include "net/secret.h"
+#include "tools/launcher/invitation.h"
 #include "tools/launcher/preflight.h"
 #include "tools/launcher/ssh.h"
 #include "tools/launcher/supervisor.h"
@@ -38,10 +40,35 @@ std::optional<int> PrepareSshHosts(const LaunchPlan& plan, const Tree& tree,
   return interruption;
 }
 
-absl::StatusOr<proto::Outcome> RunJob(const LaunchPlan& plan, const Tree& tree,
-                                      const std::string& folder, const Signals& signals,
-                                      JobOutput& output, Console& console) {
-  const std::string secret = NewToken();
+proto::Invitation InvitationOf(const LaunchPlan& plan, const std::string& secret) {
+  proto::Invitation invitation;
+  invitation.set_secret(secret);
+  invitation.mutable_flags()->Assign(plan.line.flags.begin(), plan.line.flags.end());
+  invitation.mutable_program()->Assign(plan.line.rest.begin(), plan.line.rest.end());
+  std::error_code error;
+  invitation.set_working_folder(std::filesystem::current_path(error).string());
+  invitation.set_is_local(plan.IsLocal());
+  invitation.set_host_name(HostName());
+  invitation.set_num_shards(plan.job.num_shards());
+  return invitation;
+}
+
+std::string ResumeCommand(const LaunchPlan& plan, const Tree& tree, const std::string& folder) {
+  std::vector<std::string> words = {tree.Program("lockstep"), "launch"};
+  std::ranges::copy_if(plan.line.flags, std::back_inserter(words), [](const std::string& flag) {
+    return !flag.starts_with("--out=") && !flag.starts_with("--resume=");
+  });
+  words.insert(words.end(), {"--out=" + folder, "--resume"});
+  if (!plan.line.rest.empty()) words.emplace_back("--");
+  words.insert(words.end(), plan.line.rest.begin(), plan.line.rest.end());
+  return ShellCommand(words);
+}
+
+absl::StatusOr<proto::Outcome> RunJob(LaunchPlan& plan, const Tree& tree, const std::string& folder,
+                                      const Signals& signals, JobOutput& output, Console& console) {
+  const std::string secret = plan.invitation ? plan.invitation->secret() : NewToken();
+  std::optional<PostedInvitation> posted;
+  if (!plan.invitation) posted.emplace(folder, InvitationOf(plan, secret));
   Network network(secret);
   std::string address;
   if (plan.IsLocal()) {
@@ -65,7 +92,7 @@ absl::StatusOr<proto::Outcome> RunJob(const LaunchPlan& plan, const Tree& tree,
 
 }  // namespace
 
-absl::StatusOr<int> Launch(const LaunchPlan& plan) {
+absl::StatusOr<int> Launch(LaunchPlan plan) {
   ASSIGN_OR_RETURN(const Tree tree, Tree::Own());
   for (const std::string& warning : plan.warnings)
     std::fprintf(stderr, "[launcher] warning: %s\n", warning.c_str());
@@ -73,13 +100,21 @@ absl::StatusOr<int> Launch(const LaunchPlan& plan) {
     std::fputs(DescribeLaunch(plan, tree).c_str(), stdout);
     return 0;
   }
-  ASSIGN_OR_RETURN(const RunFolderClaim claim, RunFolderClaim::Make(plan.job.out()));
+  std::optional<RunFolderClaim> claim;
+  if (!plan.invitation) {
+    ASSIGN_OR_RETURN(claim, RunFolderClaim::Make(plan.job.out(), plan.job.resume()));
+  }
+  const std::string folder = claim ? claim->folder() : plan.job.out();
   const Signals signals;
   Console console;
-  JobOutput output(plan, LogsFolder(claim.folder()), console);
+  JobOutput output(plan, LogsFolder(folder), console);
   const absl::StatusOr<proto::Outcome> result =
-      RunJob(plan, tree, claim.folder(), signals, output, console);
+      RunJob(plan, tree, folder, signals, output, console);
   const proto::Outcome outcome = result.ok() ? *result : OutcomeOf(result.status());
+  const bool has_trained =
+      ReadJobStatus(folder).value_or(proto::JobStatus()).step() > 0 || outcome.exit_status() > 128;
+  if (claim && outcome.exit_status() != 0 && has_trained && !ListCheckpoints(folder).empty())
+    output.Say("To resume: " + ResumeCommand(plan, tree, folder));
   if (output.scheduler_error()) {
     console.Print(Console::Stream::kError, *output.scheduler_error());
   } else if (outcome.exit_status() != 0) {

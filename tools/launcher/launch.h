@@ -5,6 +5,6 @@
 namespace lockstep {
 
 // Runs the job, and returns its exit status. When it returns, the job's processes are gone.
-absl::StatusOr<int> Launch(const LaunchPlan& plan);
+absl::StatusOr<int> Launch(LaunchPlan plan);
 
 }  // namespace lockstep

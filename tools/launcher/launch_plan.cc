@@ -4,15 +4,20 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "checkpoint/checkpoint.h"
 #include "job/environment.h"
+#include "job/fields.h"
 #include "job/job.h"
+#include "job/resume.h"
 #include "net/address.h"
+#include "tools/launcher/invitation.h"
 
 DEFINE_int32(num_workers, 0, "Also -n. Default: 2, or with a hosts file one for each slot.");
 DEFINE_int32(num_servers, 0,
@@ -110,7 +115,7 @@ std::vector<std::string> UsersCommand(const std::vector<std::string>& words) {
   return is_line ? std::vector<std::string>{"sh", "-c", words[0]} : words;
 }
 
-absl::StatusOr<std::pair<int, int>> NodeCounts(const std::vector<Host>& hosts) {
+absl::StatusOr<std::pair<int, int>> NodeCounts(const std::vector<Host>& hosts, bool joins) {
   int workers = hosts.empty() ? 2 : 0;
   for (const Host& host : hosts) workers += host.slots.value_or(1);
   int servers = std::max<int>(1, static_cast<int>(hosts.size()));
@@ -118,6 +123,7 @@ absl::StatusOr<std::pair<int, int>> NodeCounts(const std::vector<Host>& hosts) {
   if (WasGiven("num_servers")) servers = FLAGS_num_servers;
   if (workers < 1 || workers > kMaxNodes)
     return BadInput("-n, the number of workers, must be from 1 to ", kMaxNodes, ", not ", workers);
+  if (joins) return std::pair(WasGiven("num_workers") || !hosts.empty() ? workers : 1, 0);
   if (servers < 1 || servers > kMaxNodes)
     return BadInput("-s, the number of servers, must be from 1 to ", kMaxNodes, ", not ", servers);
   return std::pair(workers, servers);
@@ -142,19 +148,18 @@ absl::Status AddNodes(const CommandLine& line, int num_workers, int num_servers,
                      .command = {"lockstep-" + name},
                      .environment = common,
                      .is_users_program = is_worker && !line.rest.empty()};
-    std::ranges::copy_if(job_flags, std::back_inserter(node.command), [](const std::string& flag) {
-      return flag.starts_with("--node_timeout=") || flag.starts_with("--start_timeout=");
-    });
+    for (const char* flag : {"node_timeout", "start_timeout"}) {
+      if (WasGiven(plan.job, flag))
+        node.command.push_back(absl::StrCat("--", flag, "=", FieldText(plan.job, flag)));
+    }
     if (node.is_users_program) node.command = UsersCommand(line.rest);
     // An idle compute thread soon stops spinning, in case its core is shared.
     if (is_worker && !node.is_users_program)
       node.environment.insert(node.environment.begin(), "GOMP_SPINCOUNT=10000");
     node.environment.push_back("DMLC_ROLE=" + name);
     RETURN_IF_ERROR(AddVariables(line, "env_" + name, node.environment));
-    for (node.rank = 0; node.rank < (is_worker ? num_workers : num_servers); ++node.rank) {
-      plan.nodes.emplace_back(node).environment.push_back(
-          absl::StrCat(is_worker ? "DMLC_WORKER_ID=" : "DMLC_SERVER_ID=", node.rank));
-    }
+    for (node.rank = 0; node.rank < (is_worker ? num_workers : num_servers); ++node.rank)
+      plan.nodes.push_back(node);
   }
   return absl::OkStatus();
 }
@@ -183,7 +188,44 @@ std::string NodePlan::Name() const {
 }
 
 absl::StatusOr<LaunchPlan> LaunchPlan::Of(const CommandLine& line) {
-  LaunchPlan plan;
+  return Make(line, std::nullopt);
+}
+
+absl::StatusOr<LaunchPlan> LaunchPlan::ToJoin(const std::string& folder, const CommandLine& line) {
+  ASSIGN_OR_RETURN(const proto::Invitation invitation, ReadInvitation(folder));
+  std::vector<std::string> words;
+  const bool has_hosts = WasGiven("hostfile");
+  const std::set<std::string> for_ssh = {"scheduler_host", "ssh_option", "sync_dst_dir"};
+  const std::set<std::string> own = {"engine_option", "hostfile", "launcher", "num_servers",
+                                     "num_workers"};
+  for (const std::string& flag : invitation.flags()) {
+    const std::string name = flag.substr(2, flag.find('=') - 2);
+    if (!own.contains(name) && (has_hosts || !for_ssh.contains(name))) words.push_back(flag);
+  }
+  words.insert(words.end(), line.flags.begin(), line.flags.end());
+  std::error_code error;
+  if (has_hosts)
+    words.push_back("--hostfile=" + std::filesystem::absolute(FLAGS_hostfile, error).string());
+  words.push_back("--out=" + std::filesystem::absolute(folder, error).string());
+  std::vector<std::string> known = JobFlagNames();
+  std::ranges::copy(FlagsOfFile(__FILE__), std::back_inserter(known));
+  ASSIGN_OR_RETURN(CommandLine merged, ParseCommandLine(words, known));
+  merged.rest.assign(invitation.program().begin(), invitation.program().end());
+  std::filesystem::current_path(invitation.working_folder(), error);
+  if (error)
+    return Failure("cannot go to the job's working folder ", invitation.working_folder(), ": ",
+                   error.message());
+  ASSIGN_OR_RETURN(LaunchPlan plan, Make(merged, invitation));
+  if (invitation.is_local() && !plan.IsLocal())
+    return BadInput(
+        "the job listens on loopback only, so other hosts cannot join it; launch it with a hosts "
+        "file that names another host");
+  return plan;
+}
+
+absl::StatusOr<LaunchPlan> LaunchPlan::Make(const CommandLine& line,
+                                            const std::optional<proto::Invitation>& invitation) {
+  LaunchPlan plan = {line, invitation};
   ASSIGN_OR_RETURN(plan.job, JobFromFlags());
   const bool has_hosts =
       !FLAGS_hostfile.empty() && FLAGS_hostfile != "None";  // MXNet's scripts pass None.
@@ -192,9 +234,17 @@ absl::StatusOr<LaunchPlan> LaunchPlan::Of(const CommandLine& line) {
   if (has_hosts) {
     ASSIGN_OR_RETURN(hosts, ReadHostsFile(FLAGS_hostfile));
   }
-  ASSIGN_OR_RETURN(const auto counts, NodeCounts(hosts));
+  ASSIGN_OR_RETURN(const auto counts, NodeCounts(hosts, invitation.has_value()));
   const auto [num_workers, num_servers] = counts;
-  RETURN_IF_ERROR(FitToWorkers(num_workers, plan.job));
+  if (invitation) {
+    plan.job.set_num_shards(invitation->num_shards());
+  } else if (plan.job.resume()) {
+    ASSIGN_OR_RETURN(const proto::Manifest manifest, LatestManifest(plan.job.out()));
+    ASSIGN_OR_RETURN(const ResumedJob resumed, ResumeJob(manifest.job(), plan.job, num_workers));
+    plan.job = resumed.job;
+  } else {
+    RETURN_IF_ERROR(FitToWorkers(num_workers, plan.job));
+  }
   HostAssignment assignment;
   if (has_hosts) {
     ASSIGN_OR_RETURN(assignment,

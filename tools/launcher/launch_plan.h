@@ -1,4 +1,4 @@
-// What `lockstep launch` will run where.
+// What `lockstep launch` or `lockstep join` will run where.
 
 #pragma once
 
@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "job/command_line.h"
+#include "proto/agent.pb.h"
 #include "proto/control.pb.h"
 #include "tools/launcher/hosts_file.h"
 
@@ -39,6 +40,9 @@ struct NodePlan {
 struct LaunchPlan {
   // Reads the flags that `line` has set. It finds every mistake that shows without the hosts.
   static absl::StatusOr<LaunchPlan> Of(const CommandLine& line);
+  // For more workers of the job that runs in `folder`. It moves to that job's working folder. The
+  // scheduler is only a placeholder, and ranks count from 0 until it has given others.
+  static absl::StatusOr<LaunchPlan> ToJoin(const std::string& folder, const CommandLine& line);
 
   // Whether everything runs on this host, and so listens on loopback only.
   bool IsLocal() const;
@@ -46,6 +50,8 @@ struct LaunchPlan {
   // For each stage before the nodes start. A login can take a while whatever the flags say.
   absl::Duration SetUpTimeout() const;
 
+  CommandLine line;
+  std::optional<proto::Invitation> invitation;  // Of the job to join.
   LauncherKind kind = LauncherKind::kLocal;
   proto::Job job;
   std::vector<Site> sites;
@@ -55,7 +61,12 @@ struct LaunchPlan {
   std::string sync_folder;
   std::string scheduler_host;  // Empty for any address of this host.
   bool dry_run = false;
+  bool shows_only_program = false;  // Of standard output, only a user's program's, as it is.
   std::vector<std::string> warnings;
+
+ private:
+  static absl::StatusOr<LaunchPlan> Make(const CommandLine& line,
+                                         const std::optional<proto::Invitation>& invitation);
 };
 
 }  // namespace lockstep

@@ -59,6 +59,10 @@ void JobOutput::Show(int process, bool is_stderr, std::string_view line) {
   line = absl::StripSuffix(line, "\r");
   line.remove_prefix(line.rfind('\r') + 1);
   if (!node.is_users_program && line.starts_with("info:")) return;
+  if (plan_.shows_only_program && !is_stderr) {
+    if (node.is_users_program) console_.Print(Console::Stream::kOut, Printable(line));
+    return;
+  }
   std::string text = absl::StrCat("[", node.Name(), "] ", Printable(line));
   const bool is_error = line.starts_with("error: ") ||
                         line.substr(std::min(line.size(), kTimeColumns)).starts_with("error: ");
@@ -72,7 +76,8 @@ void JobOutput::Show(int process, bool is_stderr, std::string_view line) {
 void JobOutput::Say(const std::string& line, Console::Stream stream) {
   const std::scoped_lock lock(mutex_);
   Keep(own_file_, "launcher", Printable(line) + "\n");
-  console_.Print(stream, "[launcher] " + Printable(line));
+  console_.Print(plan_.shows_only_program ? Console::Stream::kError : stream,
+                 "[launcher] " + Printable(line));
 }
 
 }  // namespace lockstep

@@ -13,33 +13,6 @@ namespace {
 
 using proto::AgentMessage;
 
-AgentMessage CheckFor(const LaunchPlan& plan, int site) {
-  AgentMessage message;
-  AgentMessage::Check& check = *message.mutable_check();
-  std::error_code error;
-  check.set_folder(plan.sync_folder.empty() ? std::filesystem::current_path(error).string()
-                                            : plan.sync_folder);
-  check.set_folder_required(!plan.sync_folder.empty());
-  std::set<std::string> paths;
-  for (const NodePlan& node : plan.nodes) {
-    if (node.site != site) continue;
-    if (node.role == proto::SERVER) {
-      check.set_has_servers(true);
-      check.mutable_server_environment()->Assign(node.environment.begin(), node.environment.end());
-    } else if (node.role == proto::WORKER) {
-      const proto::Job& job = plan.job;
-      for (const std::string& path : {job.data_train(), job.data_val(), job.label_train(),
-                                      job.label_val(), job.data_train_idx(), job.data_val_idx()}) {
-        if (!path.empty()) paths.insert(ShardPath(path, node.rank));
-      }
-      if (node.is_users_program) check.set_program(node.command[0]);
-      check.mutable_worker_environment()->Assign(node.environment.begin(), node.environment.end());
-    }
-  }
-  check.mutable_readable()->Assign(paths.begin(), paths.end());
-  return message;
-}
-
 class Preflight {
  public:
   using Poll = std::function<absl::StatusOr<std::vector<Fleet::Event>>()>;
@@ -126,6 +99,36 @@ class Preflight {
 };
 
 }  // namespace
+
+AgentMessage CheckFor(const LaunchPlan& plan, int site) {
+  AgentMessage message;
+  AgentMessage::Check& check = *message.mutable_check();
+  std::error_code error;
+  check.set_folder(plan.sync_folder.empty() ? std::filesystem::current_path(error).string()
+                                            : plan.sync_folder);
+  check.set_folder_required(!plan.sync_folder.empty());
+  std::set<std::string> paths;
+  for (const NodePlan& node : plan.nodes) {
+    if (node.site != site) continue;
+    if (node.role == proto::SERVER) {
+      check.set_has_servers(true);
+      check.mutable_server_environment()->Assign(node.environment.begin(), node.environment.end());
+    } else if (node.role == proto::WORKER) {
+      const proto::Job& job = plan.job;
+      for (const std::string& path : {job.data_train(), job.data_val(), job.label_train(),
+                                      job.label_val(), job.data_train_idx(), job.data_val_idx()}) {
+        // A worker that joins has no rank yet.
+        if (!path.empty() && !(plan.invitation && IsSharded(path)))
+          paths.insert(ShardPath(path, node.rank % job.num_shards()));
+      }
+      if (node.is_users_program && !node.command[0].starts_with("lockstep"))
+        check.set_program(node.command[0]);
+      check.mutable_worker_environment()->Assign(node.environment.begin(), node.environment.end());
+    }
+  }
+  check.mutable_readable()->Assign(paths.begin(), paths.end());
+  return message;
+}
 
 absl::Status CheckHosts(const LaunchPlan& plan, Fleet& fleet, JobOutput& output,
                         const std::function<absl::StatusOr<std::vector<Fleet::Event>>()>& poll) {

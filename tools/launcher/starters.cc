@@ -70,7 +70,8 @@ std::vector<Starter> StartersOf(const LaunchPlan& plan, const Tree& tree, int po
   std::vector<Starter> starters = {{own_agent(local), {0}}};
   if (plan.kind == LauncherKind::kMpi || plan.kind == LauncherKind::kSlurm) {
     options.site.reset();
-    starters.push_back({EngineCommand(plan, own_agent(options)), {}, /*is_engine=*/true});
+    starters.push_back(
+        {EngineCommand(plan, own_agent(options)), {}, absl::InfinitePast(), /*is_engine=*/true});
     for (int site = 1; site < std::ssize(plan.sites); ++site) starters.back().sites.push_back(site);
     return starters;
   }

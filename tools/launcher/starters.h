@@ -14,6 +14,7 @@ namespace lockstep {
 struct Starter {
   std::vector<std::string> words;
   std::vector<int> sites;
+  absl::Time not_before = absl::InfinitePast();
   bool is_engine = false;  // It passes the secret on in the environment, not on standard input.
 };
 

@@ -7,6 +7,7 @@
 #include "job/job.h"
 #include "job/run_folder.h"
 #include "net/scheduler_link.h"
+#include "tools/launcher/preflight.h"
 
 namespace lockstep {
 namespace {
@@ -14,6 +15,11 @@ namespace {
 constexpr int kScheduler = 0;
 // For the scheduler to log why the job ends, and for the nodes to take their leave.
 constexpr absl::Duration kTimeToStop = absl::Milliseconds(1500);
+
+// No signal ended the process, and its host is there.
+bool IsByItself(const proto::Outcome& outcome) {
+  return outcome.reason().starts_with("exited") || outcome.reason().starts_with("could not start");
+}
 
 }  // namespace
 
@@ -24,7 +30,7 @@ proto::Outcome InterruptedBy(int signal) {
   return outcome;
 }
 
-Supervisor::Supervisor(const LaunchPlan& plan, std::string folder, Network& network, Fleet& fleet,
+Supervisor::Supervisor(LaunchPlan& plan, std::string folder, Network& network, Fleet& fleet,
                        JobOutput& output, Console& console, const Signals& signals)
     : plan_(plan),
       folder_(std::move(folder)),
@@ -33,72 +39,96 @@ Supervisor::Supervisor(const LaunchPlan& plan, std::string folder, Network& netw
       output_(output),
       console_(console),
       signals_(signals),
-      exits_(plan.nodes.size()) {}
+      processes_(plan.nodes.size()) {}
 
 absl::StatusOr<std::vector<Fleet::Event>> Supervisor::Poll() {
   // Until the scheduler has said where it listens, there is a file to look at.
   std::vector<Fleet::Event> events =
-      scheduler_ ? fleet_.Poll(&scheduler_->socket(), signals_.fd(), give_up_at_ - MonotonicNow())
+      scheduler_ ? fleet_.Poll(&scheduler_->socket(), signals_.fd(),
+                               std::min(give_up_at_ - MonotonicNow(), scheduler_->UntilHeartbeat()))
                  : fleet_.Poll(nullptr, signals_.fd(), absl::Milliseconds(5));
   while (const std::optional<int> signal = signals_.Next()) {
     if (*signal == SIGCHLD) continue;
     if (own_outcome_) give_up_at_ = absl::InfinitePast();  // A second Ctrl-C waits for nothing.
-    Interrupt(InterruptedBy(*signal));
+    // The scheduler has deadlines of its own for the last checkpoint.
+    Interrupt(InterruptedBy(*signal),
+              plan_.invitation ? absl::ZeroDuration() : absl::Seconds(plan_.job.step_timeout()));
   }
   if (own_outcome_ && !scheduler_) return absl::CancelledError(own_outcome_->reason());
   return events;
 }
 
-void Supervisor::Interrupt(const proto::Outcome& outcome) {
+void Supervisor::Interrupt(const proto::Outcome& outcome, absl::Duration patience) {
+  give_up_at_ = std::min(give_up_at_, MonotonicNow() + patience);
   if (own_outcome_) return;
   own_outcome_ = outcome;
-  give_up_at_ = std::min(give_up_at_, MonotonicNow() + kTimeToStop);
-  if (!scheduler_) return;
+  if (!scheduler_ || plan_.invitation) return;
   proto::Control message;
-  *message.mutable_failure() = *own_outcome_;
+  *message.mutable_interrupt() = *own_outcome_;
   scheduler_->Send(message);
 }
 
 proto::Outcome Supervisor::Run() {
-  const absl::Status started = StartScheduler();
-  if (!started.ok() && !exits_[kScheduler]) return own_outcome_.value_or(OutcomeOf(started));
-  while (started.ok() && !AllHaveExited() && MonotonicNow() < give_up_at_) Step();
-  for (int process = 0; process < std::ssize(exits_); ++process) output_.Finish(process);
+  const absl::Status started = Register();
+  if (!started.ok() && !processes_[kScheduler].exit)
+    return own_outcome_.value_or(OutcomeOf(started));
+  for (int process = 1; started.ok() && process < std::ssize(processes_); ++process)
+    StartNode(process);
+  while (started.ok() && !IsOver()) Step();
+  for (int process = 0; process < std::ssize(processes_); ++process) {
+    output_.Finish(process);
+    if (plan_.invitation && own_outcome_)
+      OnExit(process, OutcomeOf(Failure("was ended with its `lockstep join`")));
+  }
+  return own_outcome_ ? *own_outcome_ : OutcomeOfNodes();
+}
 
-  if (own_outcome_) return *own_outcome_;
-  // A node can fail after the scheduler has finished, as a user's script may in its last lines.
-  for (int process = 0; process < std::ssize(exits_); ++process) {
+// A node can fail after the scheduler has finished, as a user's script may in its last lines.
+proto::Outcome Supervisor::OutcomeOfNodes() const {
+  if (plan_.invitation && processes_[kScheduler].exit) return *processes_[kScheduler].exit;
+  for (int process = 0; process < std::ssize(processes_); ++process) {
+    const NodePlan& node = plan_.nodes[process];
+    const Process& state = processes_[process];
     proto::Outcome outcome =
-        exits_[process].value_or(OutcomeOf(Failure("did not exit after the job had finished")));
-    if (outcome.exit_status() == 0) continue;
-    outcome.set_reason(absl::StrCat(plan_.nodes[process].Name(), " on ",
-                                    fleet_.sites()[plan_.nodes[process].site].label, " ",
-                                    outcome.reason()));
+        state.exit.value_or(OutcomeOf(Failure("did not exit after the job had finished")));
+    const bool was_needed = node.is_scheduler() || (!state.replacement && state.restarts == 0 &&
+                                                    (node.is_users_program || IsByItself(outcome)));
+    if (outcome.exit_status() == 0 || !was_needed) continue;
+    outcome.set_reason(
+        absl::StrCat(node.Name(), " on ", fleet_.sites()[node.site].label, " ", outcome.reason()));
     return outcome;
   }
   return {};
 }
 
-absl::Status Supervisor::StartScheduler() {
-  StartNode(kScheduler, 0);
+absl::StatusOr<int> Supervisor::StartScheduler() {
+  if (!plan_.invitation) StartNode(kScheduler);
   const absl::Duration limit = plan_.SetUpTimeout();
   absl::StatusOr<proto::JobStatus> status;
   for (const absl::Time deadline = MonotonicNow() + limit; !(status = ReadJobStatus(folder_)).ok();
        Step()) {
-    if (exits_[kScheduler] || own_outcome_) return Failure("the scheduler did not start");
+    if (processes_[kScheduler].exit || own_outcome_) return Failure("the scheduler did not start");
     if (MonotonicNow() > deadline)
       return Failure("the scheduler did not listen within ", DurationText(limit));
   }
-  const std::string address = plan_.IsLocal() ? LauncherAddresses(plan_)[0] : "127.0.0.1";
-  ASSIGN_OR_RETURN(scheduler_, Uplink::Connect(network_, "the scheduler", address, status->port(),
-                                               NodeTimeout(plan_.job), NodeTimeout(plan_.job)));
-  scheduler_->Send(Registration(proto::LAUNCHER, {}));
-  for (int process = 1; process < std::ssize(plan_.nodes); ++process)
-    StartNode(process, status->port());
-  return absl::OkStatus();
+  return status->port();
 }
 
-void Supervisor::StartNode(int process, int scheduler_port) {
+absl::Status Supervisor::Register() {
+  ASSIGN_OR_RETURN(port_, StartScheduler());
+  const std::string address = plan_.IsLocal() ? LauncherAddresses(plan_)[0] : "127.0.0.1";
+  ASSIGN_OR_RETURN(scheduler_, Uplink::Connect(network_, "the scheduler", address, port_,
+                                               NodeTimeout(plan_.job), NodeTimeout(plan_.job)));
+  proto::Control message = Registration(proto::LAUNCHER, {});
+  if (plan_.invitation)
+    message.mutable_registration()->set_new_workers(static_cast<int>(processes_.size()) - 1);
+  scheduler_->Send(message);
+  while (!is_welcome_ && !processes_[kScheduler].exit && !own_outcome_)
+    Step();  // Its silence ends this.
+  return is_welcome_ ? absl::OkStatus() : Failure("the scheduler did not answer");
+}
+
+void Supervisor::StartNode(int process) {
   const NodePlan& node = plan_.nodes[process];
   proto::AgentMessage message;
   proto::AgentMessage::Start& start = *message.mutable_start();
@@ -113,7 +143,10 @@ void Supervisor::StartNode(int process, int scheduler_port) {
       "LOCKSTEP_LOCAL_RANK=",
       std::count_if(plan_.nodes.begin(), plan_.nodes.begin() + process, is_neighbour)));
   start.add_environment("LOCKSTEP_HOST=" + host);
-  start.add_environment(absl::StrCat("DMLC_PS_ROOT_PORT=", scheduler_port));
+  start.add_environment(absl::StrCat("DMLC_PS_ROOT_PORT=", port_));
+  if (node.role)
+    start.add_environment(absl::StrCat(
+        node.role == proto::WORKER ? "DMLC_WORKER_ID=" : "DMLC_SERVER_ID=", node.rank));
   if (node.is_scheduler()) {
     start.add_command("--out=" + folder_);
     start.add_environment("DMLC_PS_ROOT_URI=" + LauncherAddresses(plan_)[0]);
@@ -121,39 +154,63 @@ void Supervisor::StartNode(int process, int scheduler_port) {
   fleet_.Send(node.site, std::move(message));
 }
 
-void Supervisor::Step() {
-  const auto runs_at = [&](int process, int site) {
-    return process >= 0 && process < std::ssize(exits_) && plan_.nodes[process].site == site;
-  };
-  for (const auto& [site, message] : Poll().value_or(std::vector<Fleet::Event>())) {
-    if (message.has_output() && runs_at(message.output().process(), site)) {
-      output_.Take(message.output().process(), message.output().is_stderr(),
-                   message.output().text());
-    } else if (message.has_exited() && runs_at(message.exited().process(), site)) {
-      OnExit(message.exited().process(), message.exited().outcome());
-    } else if (const absl::Status& lost = fleet_.sites()[site].lost; !lost.ok()) {
-      for (int process = 0; process < std::ssize(exits_); ++process) {
-        if (runs_at(process, site))
-          OnExit(process, OutcomeOf(Failure("was lost: ", lost.message())));
-      }
-    }
+void Supervisor::Restart(int process) {
+  Process& state = processes_[process];
+  if (!state.exit || state.replacement.value_or(0) == 0 || own_outcome_ ||
+      processes_[kScheduler].exit)
+    return;
+  state = {.restarts = *state.replacement};
+  const int site = plan_.nodes[process].site;
+  if (fleet_.sites()[site].is_live()) {
+    StartNode(process);
+  } else if (const absl::Status lost = fleet_.sites()[site].lost;
+             lost.ok() || fleet_.Revive(site)) {
+    state.awaits_agent = true;
+  } else {
+    OnExit(process, OutcomeOf(Failure("could not be started: ", lost.message())));
   }
+}
+
+void Supervisor::Step() {
+  for (const auto& [site, message] : Poll().value_or(std::vector<Fleet::Event>()))
+    OnAgentEvent(site, message);
   if (scheduler_) TendScheduler();
 }
 
+void Supervisor::OnAgentEvent(int site, const proto::AgentMessage& message) {
+  const auto runs_here = [&](int process) {
+    return process >= 0 && process < std::ssize(processes_) && plan_.nodes[process].site == site;
+  };
+  if (message.has_output() && runs_here(message.output().process())) {
+    output_.Take(message.output().process(), message.output().is_stderr(), message.output().text());
+  } else if (message.has_exited() && runs_here(message.exited().process())) {
+    OnExit(message.exited().process(), message.exited().outcome());
+  } else if (message.has_hello()) {
+    fleet_.Send(site, CheckFor(plan_, site));
+    for (int process = 0; process < std::ssize(processes_); ++process) {
+      if (runs_here(process) && std::exchange(processes_[process].awaits_agent, false))
+        StartNode(process);
+    }
+  } else if (const absl::Status lost = fleet_.sites()[site].lost; !lost.ok()) {
+    for (int process = 0; process < std::ssize(processes_); ++process) {
+      if (runs_here(process))
+        OnExit(process, OutcomeOf(Failure("went down with its host: ", lost.message())));
+    }
+  }
+}
+
 void Supervisor::OnExit(int process, const proto::Outcome& outcome) {
-  if (exits_[process]) return;
-  exits_[process] = outcome;
+  Process& state = processes_[process];
+  if (state.exit) return;
+  state.exit = outcome;
+  state.awaits_agent = false;
   output_.Finish(process);
   const NodePlan& node = plan_.nodes[process];
   if (node.is_scheduler()) {
-    // After a finished job, a user's program may have more to do.
-    const bool is_users_turn = outcome.exit_status() == 0 && plan_.nodes[1].is_users_program;
-    const absl::Duration rest = is_users_turn ? absl::Seconds(plan_.job.step_timeout())
-                                : outcome.exit_status() == 0 ? NodeTimeout(plan_.job)
-                                                             : absl::Milliseconds(300);
-    give_up_at_ = std::min(give_up_at_, MonotonicNow() + rest);
+    scheduler_ended_at_ = MonotonicNow();
     console_.SetProgress("");
+  } else if (state.replacement) {
+    Restart(process);
   } else if (scheduler_) {
     proto::Control message;
     proto::NodeExited& exited = *message.mutable_node_exited();
@@ -161,30 +218,70 @@ void Supervisor::OnExit(int process, const proto::Outcome& outcome) {
     exited.set_rank(node.rank);
     exited.set_host_name(fleet_.sites()[node.site].label);
     *exited.mutable_outcome() = outcome;
+    exited.set_restarts(state.restarts);
+    exited.set_by_itself(IsByItself(outcome));
     scheduler_->Send(message);
+  }
+}
+
+void Supervisor::OnSchedulerMessage(const proto::Control& message) {
+  if (message.has_welcome() && !std::exchange(is_welcome_, true) && plan_.invitation) {
+    for (NodePlan& node : std::span(plan_.nodes).subspan(1)) node.rank += message.welcome().rank();
+    output_.Say(absl::StrCat("Adding ", Count(std::ssize(plan_.nodes) - 1, "worker"), " from rank ",
+                             message.welcome().rank(), " on; the job's own log tells how it goes"));
+  }
+  if (message.has_stop() && plan_.invitation) OnExit(kScheduler, message.stop());
+  const auto is_meant = [&](const NodePlan& node) {
+    return message.has_replace() && node.role == message.replace().role() &&
+           node.rank == message.replace().rank();
+  };
+  const auto node = std::ranges::find_if(plan_.nodes, is_meant);
+  if (node == plan_.nodes.end()) return;
+  const auto process = static_cast<int>(node - plan_.nodes.begin());
+  Process& state = processes_[process];
+  state.replacement = message.replace().restart();
+  if (state.awaits_agent) OnExit(process, {});
+  if (state.exit) {
+    Restart(process);
+  } else {
+    proto::AgentMessage order;
+    order.set_kill(process);
+    fleet_.Send(node->site, std::move(order));
   }
 }
 
 void Supervisor::TendScheduler() {
   proto::Control message;
-  while (scheduler_->Receive(message)) {
-  }
-  if (!scheduler_->TakeHeartbeatTurn() || exits_[kScheduler]) return;
+  while (scheduler_->Receive(message)) OnSchedulerMessage(message);
+  if (!scheduler_->TakeHeartbeatTurn() || processes_[kScheduler].exit) return;
   message.Clear();
   message.mutable_heartbeat();
   scheduler_->Send(message);
   if (console_.shows_progress())
     console_.SetProgress(ProgressLine(ReadJobStatus(folder_).value_or(proto::JobStatus())));
-  // If it has hung up, its exit status is on the way, and says more.
+  // If the launch's own has hung up, its exit status is on the way, and says more.
   if (const absl::Status status = scheduler_->Check();
-      !status.ok() && scheduler_->socket().counts().disconnects == 0) {
-    Interrupt(OutcomeOf(status));
-  }
+      !status.ok() &&
+      (plan_.invitation || scheduler_->socket().TimeClosed() == absl::ZeroDuration()))
+    Interrupt(OutcomeOf(status), kTimeToStop);
 }
 
-bool Supervisor::AllHaveExited() const {
-  return std::ranges::all_of(
-      exits_, [](const std::optional<proto::Outcome>& exit) { return exit.has_value(); });
+bool Supervisor::IsOver() const {
+  const std::optional<proto::Outcome>& end = processes_[kScheduler].exit;
+  if (!end || MonotonicNow() > give_up_at_) return MonotonicNow() > give_up_at_;
+  for (int process = 1; process < std::ssize(processes_); ++process) {
+    // After a finished job a user's program may have more to do. One that is still being restarted
+    // has come too late.
+    const Process& state = processes_[process];
+    const absl::Duration rest =
+        end->exit_status() != 0 || own_outcome_ || state.replacement || state.awaits_agent
+            ? absl::Milliseconds(300)
+        : plan_.nodes[process].is_users_program ? absl::Seconds(plan_.job.step_timeout())
+        : state.restarts > 0                    ? kTimeToStop
+                                                : NodeTimeout(plan_.job);
+    if (!state.exit && MonotonicNow() < scheduler_ended_at_ + rest) return false;
+  }
+  return true;
 }
 
 }  // namespace lockstep

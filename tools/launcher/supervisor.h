@@ -14,11 +14,12 @@ namespace lockstep {
 proto::Outcome InterruptedBy(int signal);
 
 // Sees a job through, once its hosts are checked. The scheduler decides how it ends; the supervisor
-// tells it what only a parent can know, such as how a process died.
+// tells it what only a parent can know, such as how a process died, and replaces the nodes that it
+// has given up on.
 class Supervisor {
  public:
   // All references must outlive it.
-  Supervisor(const LaunchPlan& plan, std::string folder, Network& network, Fleet& fleet,
+  Supervisor(LaunchPlan& plan, std::string folder, Network& network, Fleet& fleet,
              JobOutput& output, Console& console, const Signals& signals);
 
   // The fleet's next events. Fails if the user has interrupted the launch.
@@ -30,15 +31,27 @@ class Supervisor {
   const std::optional<proto::Outcome>& own_outcome() const { return own_outcome_; }
 
  private:
-  absl::Status StartScheduler();
-  void StartNode(int process, int scheduler_port);
-  void Step();
-  void OnExit(int process, const proto::Outcome& outcome);
-  void TendScheduler();
-  void Interrupt(const proto::Outcome& outcome);
-  bool AllHaveExited() const;
+  struct Process {
+    std::optional<proto::Outcome> exit;
+    int restarts = 0;
+    std::optional<int> replacement;  // The scheduler's: the number of a restart, or 0 for none.
+    bool awaits_agent = false;
+  };
 
-  const LaunchPlan& plan_;
+  absl::StatusOr<int> StartScheduler();  // Returns its port.
+  absl::Status Register();
+  void StartNode(int process);
+  void Restart(int process);
+  void Step();
+  void OnAgentEvent(int site, const proto::AgentMessage& message);
+  void OnExit(int process, const proto::Outcome& outcome);
+  void OnSchedulerMessage(const proto::Control& message);
+  void TendScheduler();
+  void Interrupt(const proto::Outcome& outcome, absl::Duration patience);
+  bool IsOver() const;
+  proto::Outcome OutcomeOfNodes() const;
+
+  LaunchPlan& plan_;
   const std::string folder_;
   Network& network_;
   Fleet& fleet_;
@@ -47,7 +60,10 @@ class Supervisor {
   const Signals& signals_;
 
   std::optional<Uplink> scheduler_;
-  std::vector<std::optional<proto::Outcome>> exits_;  // For each node.
+  int port_ = 0;
+  bool is_welcome_ = false;
+  std::vector<Process> processes_;  // For each node.
+  absl::Time scheduler_ended_at_ = absl::InfiniteFuture();
   std::optional<proto::Outcome> own_outcome_;
   absl::Time give_up_at_ = absl::InfiniteFuture();
 };

@@ -80,7 +80,7 @@ void AddRecurrentCases(std::vector<LayerCase>& cases) {
           {"lstm_state_from_embedding",
            OnRows("4, 3",
                   "input { name: 'id' } layer { name: 'e' input: 'id' embedding { rows: 3 width: "
-                  "10 } }\n"
+                  "10 dense: true } }\n"
                   "layer { input: 'x' lstm { hidden: 5 layers: 2 c0: 'e' } }")},
           {"gru", OnRows("5, 3",
                          "layer { name: 'r' gru { hidden: 17 bidirectional: true } } layer { "
@@ -131,7 +131,8 @@ std::vector<LayerCase> LayerCases() {
       {"reshape",
        OnImages("2, 3, 5",
                 "layer { reshape { shape: [9, -1] } } layer { conv { channels: 2 kernel: 3 } }")},
-      {"embedding", Model("5", "embedding { rows: 7 width: 3 }", "", "loss { type: mse }")},
+      {"embedding",
+       Model("5", "embedding { rows: 7 width: 3 dense: true }", "", "loss { type: mse }")},
       {"cross_entropy",
        OnRows(
            "3", "",

@@ -19,7 +19,7 @@ absl::StatusOr<Trial> Trial::Of(const std::string& model_text, int64_t batch) {
   ASSIGN_OR_RETURN(trial.graph, BuildGraph(file, {.invent_missing = true}));
   ASSIGN_OR_RETURN(trial.layout, Layout::Make(trial.graph.tensors));
   for (int chunk = 0; chunk < trial.layout.num_chunks(); ++chunk) {
-    std::ranges::copy(StartingChunk(trial.layout, chunk, 0, {}), std::back_inserter(trial.tensors));
+    std::ranges::copy(StartingBlock(trial.layout, chunk, 0, {}), std::back_inserter(trial.tensors));
   }
   // Ones and zeros would hide a scale that is swapped or a state that is ignored.
   for (int i = 0; i < trial.graph.tensors.size(); ++i) {

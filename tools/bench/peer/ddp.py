@@ -1,21 +1,20 @@
 """PyTorch DDP over gloo, one thread a rank: the figures to beat.
 
+Each rank is started with its --rank, the same --rendezvous file, and GLOO_SOCKET_IFNAME.
+
 python ddp.py train lenet --batch_size 1024     samples/s; the batch is global
 python ddp.py allreduce --megabytes 102         ms for one all-reduce and one SGD update
 """
 
 import argparse
 import json
-import os
 import resource
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from models import LOSSES, MODELS, random_batch
 
 
@@ -67,13 +66,12 @@ def allreduce(args: argparse.Namespace) -> dict[str, float]:
     return {"milliseconds": 1e3 * median_seconds(step, args.steps)}
 
 
-def run_rank(rank: int, args: argparse.Namespace, rendezvous: str) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def run_rank(args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=args.ranks)
+    dist.init_process_group("gloo", f"file://{args.rendezvous}", rank=args.rank, world_size=args.ranks)
     figures = train(args) if args.job == "train" else allreduce(args)
     figures["peak_rss_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    if rank == 0:
+    if args.rank == 0:
         print(json.dumps(figures))
     dist.destroy_process_group()
 
@@ -86,6 +84,6 @@ if __name__ == "__main__":
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--megabytes", type=float, default=102)
     parser.add_argument("--steps", type=int, default=20)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(run_rank, (arguments, f"{folder}/rendezvous"), arguments.ranks)
+    parser.add_argument("--rank", type=int, required=True)
+    parser.add_argument("--rendezvous", required=True)
+    run_rank(parser.parse_args())

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/safetensors.h"
+#include "proto/checkpoint.pb.h"
+
+namespace lockstep {
+
+// Finds and reads the checkpoints in a run's folder. docs/recovery.md has the format.
+
+inline constexpr int kCheckpointFormat = 1;
+inline constexpr std::string_view kManifestName = "manifest";
+
+struct Checkpoint {
+  proto::Manifest manifest;
+  StoredTensors tensors;  // Weights and moments. They point into mapped files.
+};
+
+struct FoundCheckpoint {
+  absl::StatusOr<Checkpoint> checkpoint;
+  std::vector<std::string> warnings;  // One for each that is damaged.
+};
+
+// The newest that is whole. Damaged ones are renamed, so that they count no longer.
+FoundCheckpoint OpenLatestCheckpoint(const std::string& run_folder);
+
+// The newest manifest that is whole. It changes nothing, and does not check the other files.
+absl::StatusOr<proto::Manifest> LatestManifest(const std::string& run_folder);
+
+std::string CheckpointPath(const std::string& run_folder, int64_t step);
+// The paths of a run's checkpoints, the newest first.
+std::vector<std::string> ListCheckpoints(const std::string& run_folder);
+
+std::string ManifestText(const proto::Manifest& manifest);
+absl::StatusOr<proto::Manifest> ParseManifest(std::string_view text);
+
+// Reads the whole file.
+absl::StatusOr<proto::Manifest::File> DescribeFile(const std::string& folder,
+                                                   const std::string& name);
+
+}  // namespace lockstep

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "client/include/lockstep/lockstep.h"
+#include "client/membership.h"
+
+namespace lockstep {
+
+// What the functions of the C interface share.
+
+// Runs `call`, and keeps its error, or its exception, for lockstep_last_error.
+lockstep_status Guarded(absl::FunctionRef<absl::Status()> call);
+
+// Asks the check that the program has set, if any.
+bool AskInterruptCheck();
+
+absl::StatusOr<proto::Optimizer> OptimizerFrom(const lockstep_optimizer& settings);
+
+}  // namespace lockstep

@@ -1,0 +1,4 @@
+{
+  global: lockstep_*;
+  local: *;
+};

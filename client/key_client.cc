@@ -1,0 +1,320 @@
+#include "client/key_client.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kvstore/row_list.h"
+
+namespace lockstep {
+namespace {
+
+using Request = KeyQueue::Request;
+
+std::string TheKey(const std::string& name) { return "the key " + Quoted(name); }
+
+absl::Status CheckCount(const KeyLayout& layout, size_t count) {
+  if (std::cmp_equal(count, layout.values())) return absl::OkStatus();
+  return BadInput(TheKey(layout.spec().name()), " has the shape ", ShapeText(layout.spec().shape()),
+                  ", but the array has ", Count(static_cast<int64_t>(count), "value"));
+}
+
+// The piece without its padding.
+Range ValuesOf(const KeyLayout& layout, int piece) {
+  return {layout.PieceRange(piece).begin, std::min(layout.PieceRange(piece).end, layout.values())};
+}
+
+}  // namespace
+
+KeyClient::KeyClient(std::unique_ptr<KeyLinks> links)
+    : links_(std::move(links)),
+      queue_(*links_),
+      free_arena_(links_->arena().floats()),
+      compressor_(EncodingNamed(links_->job().gc_type()).value_or(proto::Encoding::FLOAT32),
+                  static_cast<float>(links_->job().gc_threshold())) {}
+
+absl::StatusOr<KeyClient::Key*> KeyClient::Declare(const proto::TensorSpec& spec, uint64_t seed) {
+  constexpr size_t kLongestName = 1000;
+  if (spec.name().empty() || spec.name().size() > kLongestName)
+    return BadInput("a key's name must have from 1 to ", kLongestName, " bytes");
+  if (keys_.contains(spec.name()))
+    return BadInput(TheKey(spec.name()), " has been initialised already");
+  ASSIGN_OR_RETURN(const KeyLayout layout, KeyLayout::Make(spec, links_->size()));
+  const size_t room = layout.is_table() ? 0 : layout.padded_values();
+  if (room > free_arena_.size())
+    return BadInput("a worker's keys may have ",
+                    BytesText(static_cast<int64_t>(links_->arena().bytes().size())),
+                    " in all; make ", Quoted(spec.name()), " a table with init_rows");
+  proto::KeyMessage message;
+  *message.mutable_declare()->mutable_tensor() = spec;
+  message.mutable_declare()->set_seed(seed);
+  const int number = declarations_++;
+  RETURN_IF_ERROR(queue_.AskAll(message, TheKey(spec.name())).status());
+  Key& key = keys_.try_emplace(spec.name(), layout, number, free_arena_.first(room)).first->second;
+  free_arena_ = free_arena_.subspan(room);
+  key.residuals.resize(layout.num_pieces());
+  key.pieces.resize(layout.num_pieces());
+  return &key;
+}
+
+absl::StatusOr<KeyClient::Key*> KeyClient::Find(const std::string& name, bool is_table) {
+  const auto entry = keys_.find(name);
+  if (entry == keys_.end()) return BadInput(TheKey(name), " has not been initialised");
+  if (entry->second.layout.is_table() == is_table) return &entry->second;
+  return BadInput(TheKey(name), is_table ? " is no table; make one with init_rows"
+                                         : " is a table, and needs row ids");
+}
+
+KeyQueue::Part KeyClient::PartOf(const Key& key, int piece, Request::Action action) const {
+  KeyQueue::Part part = {key.layout.ServerOf(piece)};
+  part.request.set_action(action);
+  part.request.set_key(key.number);
+  part.request.set_piece(piece);
+  if (action == Request::PUSH && optimizer_) *part.request.mutable_optimizer() = *optimizer_;
+  if (key.layout.is_table()) return part;
+  part.value_bytes = key.layout.PieceRange(piece).size() * sizeof(float);
+  // Where the values are costs nothing to say, and saves the next pull its message.
+  if (!links_->memory(part.server).empty()) {
+    part.request.set_shared(true);
+    part.request.set_wants_values(true);
+  }
+  return part;
+}
+
+void KeyClient::AttachValues(Key& key, int piece, bool may_compress, KeyQueue::Part& part) const {
+  const size_t offset =
+      (&key.buffer[key.layout.PieceRange(piece).begin] - links_->arena().floats().data()) *
+      sizeof(float);
+  const Bytes values = links_->arena().bytes().Part(offset, part.value_bytes);
+  if (may_compress && compressor_.is_on()) {
+    part.payload = compressor_.Encode(values.floats(), 0, key.residuals[piece],
+                                      *part.request.mutable_encoding());
+  } else if (part.request.shared()) {
+    part.request.set_shared_offset(offset);
+  } else {
+    part.payload = values;
+  }
+}
+
+absl::Status KeyClient::Init(const std::string& name, const Shape& shape,
+                             std::span<const float> values) {
+  proto::TensorSpec spec;
+  spec.set_name(name);
+  spec.set_kind(proto::TensorSpec::WEIGHT);
+  spec.mutable_shape()->Assign(shape.begin(), shape.end());
+  ASSIGN_OR_RETURN(Key * key, Declare(spec, 0));
+  const bool gives = links_->rank() == 0;
+  if (gives) std::ranges::copy(values, key->buffer.begin());
+  key->last_push = queue_.Begin(absl::StrCat("worker 0 to initialise ", TheKey(name)), 0);
+  for (int piece = 0; piece < key->layout.num_pieces(); ++piece) {
+    KeyQueue::Part part = PartOf(*key, piece, gives ? Request::SET : Request::AWAIT_SET);
+    part.request.set_init(true);
+    if (gives) AttachValues(*key, piece, /*may_compress=*/false, part);
+    queue_.Add(key->last_push, std::move(part));
+  }
+  queue_.End(key->last_push);
+  return queue_.Await(key->last_push);
+}
+
+absl::Status KeyClient::InitRows(const std::string& name, int64_t rows, int64_t width,
+                                 float deviation, uint64_t seed) {
+  if (!(deviation >= 0 && std::isfinite(deviation)))
+    return BadInput("a table's standard deviation must be 0 or more, not ", deviation);
+  proto::TensorSpec spec;
+  spec.set_name(name);
+  spec.set_kind(proto::TensorSpec::TABLE);
+  spec.add_shape(rows);
+  spec.add_shape(width);
+  if (deviation > 0) spec.set_normal_deviation(deviation);
+  return Declare(spec, seed).status();
+}
+
+absl::Status KeyClient::SetOptimizer(const proto::Optimizer& optimizer) {
+  const auto is_within = [](double value, double limit) { return value >= 0 && value < limit; };
+  if (!is_within(optimizer.lr(), 1e30) || !is_within(optimizer.weight_decay(), 1e30) ||
+      !is_within(optimizer.clip_gradient(), 1e30) || !is_within(optimizer.momentum(), 1e30) ||
+      !is_within(optimizer.beta1(), 1) || !is_within(optimizer.beta2(), 1) ||
+      !(optimizer.epsilon() > 0) || !std::isfinite(optimizer.rescale_grad()))
+    return BadInput(
+        "an optimizer's settings must be finite and not negative, its betas below 1, and its "
+        "epsilon above 0");
+  optimizer_ = optimizer;
+  return absl::OkStatus();
+}
+
+absl::Status KeyClient::SetRate(double rate) {
+  if (!optimizer_) return BadInput("set an optimizer before its rate");
+  proto::Optimizer optimizer = *optimizer_;
+  optimizer.set_lr(rate);
+  return SetOptimizer(optimizer);
+}
+
+absl::Status KeyClient::SetCompression(const std::string& type, double threshold) {
+  const std::optional<proto::Encoding::Type> encoding = EncodingNamed(type);
+  if (!encoding)
+    return BadInput("the compression must be none, fp16, bf16 or 2bit, not ", Quoted(type));
+  if (!(threshold > 0 && threshold < 1e30))
+    return BadInput("the compression's threshold must be above 0, not ", threshold);
+  compressor_ = {*encoding, static_cast<float>(threshold)};
+  return absl::OkStatus();
+}
+
+absl::Status KeyClient::CheckPushable() const {
+  if (optimizer_ || links_->job().kv_store() != "dist_async") return absl::OkStatus();
+  return BadInput(
+      "dist_async applies each push as it comes, so it needs an optimizer; set one first");
+}
+
+absl::StatusOr<std::span<float>> KeyClient::Buffer(const std::string& name) {
+  ASSIGN_OR_RETURN(Key * key, Find(name, /*is_table=*/false));
+  if (!queue_.IsDone(key->last_push)) RETURN_IF_ERROR(queue_.Await(key->last_push));
+  return key->buffer.first(key->layout.values());
+}
+
+absl::StatusOr<KeyClient::Handle> KeyClient::Start(const std::string& name,
+                                                   const Transfer& transfer) {
+  ASSIGN_OR_RETURN(Key * key, Find(name, /*is_table=*/false));
+  const bool pushes = transfer.push.data() != nullptr;
+  if (transfer.out.data() != nullptr) RETURN_IF_ERROR(CheckCount(key->layout, transfer.out.size()));
+  if (pushes) {
+    RETURN_IF_ERROR(CheckCount(key->layout, transfer.push.size()));
+    RETURN_IF_ERROR(CheckPushable());
+    RETURN_IF_ERROR(Buffer(name).status());
+  }
+  const Handle handle = queue_.Begin(TheKey(name), transfer.priority);
+  if (pushes) key->last_push = handle;
+  for (int piece = 0; piece < key->layout.num_pieces(); ++piece) {
+    const Range range = ValuesOf(key->layout, piece);
+    KeyQueue::Part part = PartOf(*key, piece, pushes ? Request::PUSH : Request::PULL);
+    const bool copies = pushes && transfer.push.data() != key->buffer.data();
+    if (copies) std::copy_n(&transfer.push[range.begin], range.size(), &key->buffer[range.begin]);
+    if (pushes) AttachValues(*key, piece, /*may_compress=*/true, part);
+    if (transfer.pulls) {
+      part.request.set_wants_values(true);
+      part.take = [key, piece, range, out = transfer.out](const Request& /*answer*/,
+                                                          const Bytes& values) {
+        if (std::ssize(values.floats()) < range.size()) return false;
+        key->pieces[piece] = out.empty() ? values.Part(0, range.size() * sizeof(float)) : Bytes();
+        if (!out.empty()) std::copy_n(values.floats().data(), range.size(), &out[range.begin]);
+        return true;
+      };
+    }
+    queue_.Add(handle, std::move(part));
+    // So that the servers work on one piece while the next is copied.
+    if (copies) RETURN_IF_ERROR(queue_.Pump());
+  }
+  queue_.End(handle);
+  RETURN_IF_ERROR(queue_.Pump());
+  return handle;
+}
+
+absl::StatusOr<KeyClient::Key*> KeyClient::FindRows(const std::string& name,
+                                                    std::span<const int64_t> ids, size_t values) {
+  ASSIGN_OR_RETURN(Key * key, Find(name, /*is_table=*/true));
+  const auto& shape = key->layout.spec().shape();
+  for (const int64_t id : ids) {
+    if (id < 0 || id >= shape[0])
+      return BadInput("the table ", Quoted(name), " has ", Count(shape[0], "row"),
+                      ", and none with the id ", id);
+  }
+  if (values != ids.size() * shape[1])
+    return BadInput(Count(std::ssize(ids), "row"), " of the table ", Quoted(name), " have ",
+                    ids.size() * shape[1], " values, but the array has ", values);
+  return key;
+}
+
+absl::StatusOr<KeyClient::Handle> KeyClient::PushRows(const std::string& name,
+                                                      std::span<const int64_t> ids,
+                                                      std::span<const float> gradients,
+                                                      int priority) {
+  ASSIGN_OR_RETURN(Key * key, FindRows(name, ids, gradients.size()));
+  RETURN_IF_ERROR(CheckPushable());
+  if (!queue_.IsDone(key->last_push)) RETURN_IF_ERROR(queue_.Await(key->last_push));
+  const RowList list(ids, key->layout.spec().shape(1), links_->size());
+  const std::vector<Bytes> payloads = list.Sum(gradients);
+  key->last_push = queue_.Begin(TheKey(name), priority);
+  for (size_t i = 0; i < payloads.size(); ++i) {
+    const RowList::Message& message = list.messages()[i];
+    KeyQueue::Part part = PartOf(*key, message.server, Request::PUSH);
+    part.request.mutable_rows()->Assign(list.IdsOf(message).begin(), list.IdsOf(message).end());
+    part.request.set_more(i + 1 < payloads.size() &&
+                          list.messages()[i + 1].server == message.server);
+    part.payload = payloads[i];
+    queue_.Add(key->last_push, std::move(part));
+  }
+  queue_.End(key->last_push);
+  RETURN_IF_ERROR(queue_.Pump());
+  return key->last_push;
+}
+
+absl::StatusOr<KeyClient::Handle> KeyClient::PullRows(const std::string& name,
+                                                      std::span<const int64_t> ids,
+                                                      std::span<float> out, int priority) {
+  ASSIGN_OR_RETURN(Key * key, FindRows(name, ids, out.size()));
+  const auto list =
+      std::make_shared<const RowList>(ids, key->layout.spec().shape(1), links_->size());
+  const Handle handle = queue_.Begin(TheKey(name), priority);
+  for (const RowList::Message& message : list->messages()) {
+    if (message.rows.empty()) continue;
+    KeyQueue::Part part = PartOf(*key, message.server, Request::PULL);
+    part.request.mutable_rows()->Assign(list->IdsOf(message).begin(), list->IdsOf(message).end());
+    part.request.set_wants_values(true);
+    part.take = [list, message, out](const Request& /*answer*/, const Bytes& values) {
+      return list->Spread(message, values, out);
+    };
+    queue_.Add(handle, std::move(part));
+  }
+  queue_.End(handle);
+  RETURN_IF_ERROR(queue_.Pump());
+  return handle;
+}
+
+absl::StatusOr<Bytes> KeyClient::ReadPiece(const Key& key, int piece, std::span<const int64_t> rows,
+                                           int array, State& state) {
+  // The answer may come after an interrupted wait has returned.
+  const auto result = std::make_shared<std::pair<State, Bytes>>();
+  KeyQueue::Part part = PartOf(key, piece, Request::PULL);
+  part.request.mutable_rows()->Assign(rows.begin(), rows.end());
+  part.request.set_wants_values(true);
+  part.request.set_array(array);
+  part.take = [result](const Request& answer, const Bytes& values) {
+    *result = {{answer.updates(), answer.moments()}, values};
+    return true;
+  };
+  RETURN_IF_ERROR(Run(key, std::move(part)));
+  state = result->first;
+  return result->second;
+}
+
+absl::Status KeyClient::WritePiece(const Key& key, int piece, std::span<const int64_t> rows,
+                                   int array, int64_t updates, const Bytes& values) {
+  KeyQueue::Part part = PartOf(key, piece, Request::SET);
+  part.request.mutable_rows()->Assign(rows.begin(), rows.end());
+  part.request.set_wants_values(false);
+  part.request.set_array(array);
+  part.request.set_updates(updates);
+  part.payload = values;
+  return Run(key, std::move(part));
+}
+
+absl::Status KeyClient::Run(const Key& key, KeyQueue::Part part) {
+  const Handle handle = queue_.Begin(TheKey(key.layout.spec().name()), 0);
+  queue_.Add(handle, std::move(part));
+  queue_.End(handle);
+  return queue_.Await(handle);
+}
+
+absl::StatusOr<int> KeyClient::Barrier() {
+  proto::KeyMessage message;
+  message.set_barrier(0);
+  ASSIGN_OR_RETURN(message, queue_.AskAll(message, "the barrier"));
+  return message.barrier();
+}
+
+absl::Status KeyClient::Leave() {
+  proto::KeyMessage message;
+  message.set_leave(true);
+  RETURN_IF_ERROR(queue_.AskAll(message, "the servers").status());
+  return links_->Leave();
+}
+
+}  // namespace lockstep

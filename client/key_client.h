@@ -1,0 +1,93 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+
+#include "client/key_queue.h"
+#include "kvstore/compression.h"
+#include "kvstore/key_layout.h"
+
+namespace lockstep {
+
+// The kvstore as a user's program sees it; docs/api.md has the meaning of each call. It belongs to
+// one thread at a time, and moves on only during calls, apart from ZeroMQ's sending and receiving.
+class KeyClient {
+ public:
+  using Handle = KeyQueue::Handle;
+
+  struct Key {
+    KeyLayout layout;
+    int number = 0;
+    std::span<float> buffer;  // In the arena, with padding.
+    Handle last_push = 0;
+    std::vector<std::vector<float>> residuals;  // By piece.
+    std::vector<Bytes> pieces;                  // What the last pull in place has left.
+  };
+
+  // What to do with a key's array. An empty `out` with `pulls` leaves the values in Key::pieces.
+  struct Transfer {
+    std::span<const float> push;
+    bool pulls = false;
+    std::span<float> out;
+    int priority = 0;
+  };
+
+  // The optimizer's state of a piece, as an answer gives it.
+  struct State {
+    int64_t updates = 0;
+    int moments = 0;
+  };
+
+  explicit KeyClient(std::unique_ptr<KeyLinks> links);
+
+  const KeyLinks& links() const { return *links_; }
+  const std::map<std::string, Key>& keys() const { return keys_; }
+  KeyQueue& queue() { return queue_; }
+
+  absl::Status Init(const std::string& name, const Shape& shape, std::span<const float> values);
+  absl::Status InitRows(const std::string& name, int64_t rows, int64_t width, float deviation,
+                        uint64_t seed);
+  absl::Status SetOptimizer(const proto::Optimizer& optimizer);
+  absl::Status SetRate(double rate);
+  absl::Status SetCompression(const std::string& type, double threshold);
+
+  // A push has read its values when these return. `out` is written until the handle is done.
+  absl::StatusOr<Handle> Start(const std::string& name, const Transfer& transfer);
+  absl::StatusOr<Handle> PushRows(const std::string& name, std::span<const int64_t> ids,
+                                  std::span<const float> gradients, int priority);
+  absl::StatusOr<Handle> PullRows(const std::string& name, std::span<const int64_t> ids,
+                                  std::span<float> out, int priority);
+  // Waits until the key's buffer is free. What is written there is pushed without a copy.
+  absl::StatusOr<std::span<float>> Buffer(const std::string& name);
+
+  // Returns the lowest rank that has not left.
+  absl::StatusOr<int> Barrier();
+  absl::Status Leave();
+
+  // For saving and loading. They wait, and work on one piece, or some rows, of one array.
+  absl::StatusOr<Bytes> ReadPiece(const Key& key, int piece, std::span<const int64_t> rows,
+                                  int array, State& state);
+  absl::Status WritePiece(const Key& key, int piece, std::span<const int64_t> rows, int array,
+                          int64_t updates, const Bytes& values);
+
+ private:
+  absl::StatusOr<Key*> Declare(const proto::TensorSpec& spec, uint64_t seed);
+  absl::StatusOr<Key*> Find(const std::string& name, bool is_table);
+  absl::StatusOr<Key*> FindRows(const std::string& name, std::span<const int64_t> ids,
+                                size_t values);
+  absl::Status CheckPushable() const;
+  absl::Status Run(const Key& key, KeyQueue::Part part);
+  KeyQueue::Part PartOf(const Key& key, int piece, KeyQueue::Request::Action action) const;
+  void AttachValues(Key& key, int piece, bool may_compress, KeyQueue::Part& part) const;
+
+  const std::unique_ptr<KeyLinks> links_;
+  KeyQueue queue_;
+  std::map<std::string, Key> keys_;
+  int declarations_ = 0;
+  std::span<float> free_arena_;
+  std::optional<proto::Optimizer> optimizer_;
+  Compressor compressor_;
+};
+
+}  // namespace lockstep

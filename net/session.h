@@ -1,0 +1,81 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <vector>
+
+namespace lockstep {
+
+// What goes before each message of a session.
+struct Stamp {
+  static constexpr uint64_t kReceipt = 0;
+  static constexpr uint64_t kReconnected = UINT64_MAX;
+
+  uint64_t number = kReceipt;  // Messages count from 1.
+  uint64_t received = 0;       // The sender has all of the other end's messages up to this one.
+};
+
+// One end of a conversation that outlasts its connections. Each message arrives once and in order,
+// whatever the wire has lost, repeated or reordered. It does no I/O and needs no timer: a wire
+// loses messages only when it breaks, and the end that mends it calls Reconnected.
+template <typename Body>
+class Session {
+ public:
+  using Wire = std::function<void(Stamp, const Body&)>;
+
+  // At most `limit` messages await a receipt, or an earlier message.
+  explicit Session(size_t limit) : limit_(limit) {}
+
+  // Returns false, and sends nothing, if there is no room.
+  bool Send(Body body, const Wire& wire) {
+    if (kept_.size() == limit_) return false;
+    kept_.push_back(std::move(body));
+    Put(confirmed_ + kept_.size(), kept_.back(), wire);
+    return true;
+  }
+
+  void Reconnected(const Wire& wire) {
+    Put(Stamp::kReconnected, {}, wire);
+    Repeat(wire);
+  }
+
+  // Returns the messages that are now due.
+  std::vector<Body> Take(Stamp stamp, Body body, const Wire& wire) {
+    for (; confirmed_ < stamp.received && !kept_.empty(); ++confirmed_) kept_.pop_front();
+    std::vector<Body> due;
+    if (stamp.number == Stamp::kReconnected) {
+      Put(Stamp::kReceipt, {}, wire);
+      Repeat(wire);
+    } else if (stamp.number == received_ + 1) {
+      due.push_back(std::move(body));
+      while (auto next = early_.extract(++received_ + 1)) due.push_back(std::move(next.mapped()));
+    } else if (stamp.number > received_ && stamp.number - received_ <= limit_) {
+      early_.emplace(stamp.number, std::move(body));
+    }
+    // Receipts mostly ride on the answers.
+    if (received_ - reported_ > std::min<size_t>(64, limit_ / 4)) Put(Stamp::kReceipt, {}, wire);
+    return due;
+  }
+
+ private:
+  void Put(uint64_t number, const Body& body, const Wire& wire) {
+    reported_ = received_;
+    wire({number, received_}, body);
+  }
+
+  void Repeat(const Wire& wire) {
+    for (size_t i = 0; i < kept_.size(); ++i) Put(confirmed_ + i + 1, kept_[i], wire);
+  }
+
+  size_t limit_;
+  std::deque<Body> kept_;  // From number confirmed_ + 1 on.
+  uint64_t confirmed_ = 0;
+  std::map<uint64_t, Body> early_;
+  uint64_t received_ = 0;
+  uint64_t reported_ = 0;
+};
+
+}  // namespace lockstep

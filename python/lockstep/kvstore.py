@@ -1,0 +1,262 @@
+"""Push and pull, as MXNet's kvstore has them. docs/api.md is the reference."""
+
+import ctypes
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep import _arrays
+from lockstep._arrays import Array
+from lockstep._library import UsageError, at_clean_exit, function, library
+
+Key = str | int
+Keys = Key | Sequence[Key]
+
+_create = function("create", "sp")
+_leave = function("leave", "p")
+_init = function("init", "pspip")
+_init_rows = function("init_rows", "pslldu")
+_set_optimizer = function("set_optimizer", "pp")
+_set_learning_rate = function("set_learning_rate", "pd")
+_set_compression = function("set_compression", "psd")
+_push = function("push", "psplip")
+_pull = function("pull", "psplip")
+_pushpull = function("pushpull", "pspplip")
+_push_rows = function("push_rows", "psplplip")
+_pull_rows = function("pull_rows", "psplplip")
+_buffer = function("buffer", "pspp")
+_wait = function("wait", "pl")
+_test = function("test", "plp")
+_wait_all = function("wait_all", "p")
+_barrier = function("barrier", "p")
+_save = function("save", "ps")
+_load = function("load", "ps")
+
+_SETTING_ALIASES = {"learning_rate": "lr", "mom": "momentum", "wd": "weight_decay", "eps": "epsilon"}
+
+
+def _name(key: Key) -> bytes:
+    if not isinstance(key, str | int | np.integer) or "\0" in str(key):
+        raise UsageError(f"a key must be a string or an integer, not {key!r}")
+    return str(key).encode()
+
+
+def _pairs(keys: Keys, *arrays: Any) -> list[tuple[Any, ...]]:
+    """One key goes with one array, and a list of keys with a list of arrays."""
+    if not isinstance(keys, list | tuple):
+        return [(keys, *arrays)]
+    if not all(isinstance(each, list | tuple) and len(each) == len(keys) for each in arrays):
+        raise UsageError(f"a list of {len(keys)} keys needs a list of as many arrays")
+    return list(zip(keys, *arrays, strict=True))
+
+
+class Handle:
+    """Calls that are under way. Their `out` arrays are complete when `wait` has returned."""
+
+    def __init__(self, store: "KVStore", numbers: list[int]) -> None:
+        self._store, self._numbers = store, numbers
+
+    def wait(self) -> None:
+        for number in self._numbers:
+            _wait(self._store._pointer, number)
+            self._store._deliver(number)
+
+    def done(self) -> bool:
+        is_done = ctypes.c_int(1)
+        for number in self._numbers:
+            _test(self._store._pointer, number, ctypes.byref(is_done))
+            if not is_done:
+                return False
+            self._store._deliver(number)
+        return True
+
+
+class KVStore:
+    """A worker's connection to the servers. `create` makes one."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self._pointer = ctypes.c_void_p()
+        _create((name or "").encode(), ctypes.byref(self._pointer))
+        self.rank: int = library().lockstep_rank(self._pointer)
+        self.num_workers: int = library().lockstep_num_workers(self._pointer)
+        self.num_servers: int = library().lockstep_num_servers(self._pointer)
+        self.type: str = library().lockstep_type(self._pointer).decode()
+        self._shapes: dict[bytes, tuple[int, ...]] = {}
+        self._outputs: dict[int, _arrays.Output] = {}  # The library may write to these at any call.
+        self._is_open = True
+        at_clean_exit(self.close)
+
+    def init(self, key: Keys, value: Array) -> None:
+        """Every worker initialises every key that it uses. Rank 0's value wins."""
+        for each, array in _pairs(key, value):
+            values = _arrays.to_read(array)
+            shape = (ctypes.c_int64 * values.ndim)(*values.shape)
+            _init(self._pointer, _name(each), shape, values.ndim, values.ctypes.data)
+            self._shapes[_name(each)] = values.shape
+
+    def broadcast(self, key: Keys, value: Array, out: Array = None, priority: int = 0) -> Array:
+        """Initialises the key, and gives every worker rank 0's value."""
+        self.init(key, value)
+        return self.pull(key, out, priority)
+
+    def init_rows(self, key: Key, shape: tuple[int, int], std: float | None = None, seed: int | None = None) -> None:
+        """Makes a row-sparse table on the servers: zeros, or with `std` or `seed` normal values."""
+        if len(shape) != 2 or not all(0 < operator.index(size) < 2**63 for size in shape):
+            raise UsageError(f"a table's shape must be (rows, width), not {shape}")
+        deviation = std if std is not None else float(seed is not None)
+        _init_rows(self._pointer, _name(key), *shape, deviation, seed or 0)
+        self._shapes[_name(key)] = tuple(shape)
+
+    def set_optimizer(self, name: str, **settings: Any) -> None:
+        """From now on a push is a gradient. Without an optimizer, a pull gives the sum of the round's pushes."""
+        if not isinstance(name, str):
+            raise UsageError("name the optimizer, as in set_optimizer('sgd', lr=0.1)")
+        encoded = b"nag" if settings.pop("nesterov", False) and name.lower() == "sgd" else name.encode()
+        chosen = library().lockstep_default_optimizer(encoded)
+        if "betas" in settings:
+            settings["beta1"], settings["beta2"] = settings.pop("betas")
+        known = [field for field, _ in chosen._fields_[1:]]
+        for setting, value in settings.items():
+            if _SETTING_ALIASES.get(setting, setting) not in known:
+                raise UsageError(f"an optimizer has no setting {setting!r}; it has {', '.join(known)}")
+            setattr(chosen, _SETTING_ALIASES.get(setting, setting), float(value))
+        _set_optimizer(self._pointer, ctypes.byref(chosen))
+
+    def set_learning_rate(self, lr: float) -> None:
+        _set_learning_rate(self._pointer, lr)
+
+    def set_gradient_compression(self, compression: str | Mapping[str, Any], threshold: float = 0.5) -> None:
+        """Takes "none", "fp16", "bf16" or "2bit", or MXNet's {"type": "2bit", "threshold": 0.5}."""
+        if not isinstance(compression, str):
+            compression, threshold = str(compression.get("type")), compression.get("threshold", threshold)
+        _set_compression(self._pointer, compression.encode(), threshold)
+
+    def push(self, key: Keys, value: Array, priority: int = 0, *, row_ids: Array = None) -> Handle:
+        """Returns once `value` has been read. The handle is done when the round is."""
+        numbers = []
+        for each, array in _pairs(key, value):
+            values = _arrays.to_read(array)
+            if row_ids is None:
+                self._check_shape(each, values.shape)
+                numbers.append(self._start(_push, each, None, priority, values.ctypes.data, values.size))
+            else:
+                ids = _arrays.to_ids(row_ids)
+                arguments = (ids.ctypes.data, ids.size, values.ctypes.data, values.size)
+                numbers.append(self._start(_push_rows, each, None, priority, *arguments))
+        return Handle(self, numbers)
+
+    def pull(self, key: Keys, out: Array = None, priority: int = 0) -> Array:
+        """The value after this worker's last push. Returns `out`, or a new NumPy array without one."""
+        out = self._new(key) if out is None else out
+        self.pull_async(key, out, priority).wait()
+        return out
+
+    def pull_async(self, key: Keys, out: Array, priority: int = 0) -> Handle:
+        numbers = []
+        for each, array in _pairs(key, out):
+            output = _arrays.to_write(array)
+            self._check_shape(each, output.array.shape)
+            numbers.append(self._start(_pull, each, output, priority, output.array.ctypes.data, output.array.size))
+        return Handle(self, numbers)
+
+    def pushpull(self, key: Keys, value: Array, out: Array = None, priority: int = 0) -> Array:
+        """Both in one message. Without `out` the result replaces `value`, as in MXNet."""
+        self.pushpull_async(key, value, out, priority).wait()
+        return value if out is None else out
+
+    def pushpull_async(self, key: Keys, value: Array, out: Array = None, priority: int = 0) -> Handle:
+        numbers = []
+        for each, array, target in _pairs(key, value, value if out is None else out):
+            values, output = _arrays.to_read(array), _arrays.to_write(target)
+            self._check_shape(each, values.shape)
+            self._check_shape(each, output.array.shape)
+            arguments = (values.ctypes.data, output.array.ctypes.data, values.size)
+            numbers.append(self._start(_pushpull, each, output, priority, *arguments))
+        return Handle(self, numbers)
+
+    def row_sparse_pull(self, key: Key, out: Array = None, priority: int = 0, *, row_ids: Array) -> Array:
+        """The rows of a table, in the order asked: [len(row_ids), width]."""
+        if out is None:
+            out = np.empty((*_arrays.to_ids(row_ids).shape, *self._shape(key)[1:]), np.float32)
+        self.row_sparse_pull_async(key, out, priority, row_ids=row_ids).wait()
+        return out
+
+    def row_sparse_pull_async(self, key: Key, out: Array, priority: int = 0, *, row_ids: Array) -> Handle:
+        ids, output = _arrays.to_ids(row_ids), _arrays.to_write(out)
+        arguments = (ids.ctypes.data, ids.size, output.array.ctypes.data, output.array.size)
+        return Handle(self, [self._start(_pull_rows, key, output, priority, *arguments)])
+
+    def buffer(self, key: Key) -> NDArray[np.float32]:
+        """The key's own array for pushes, once the last push is done. Pushing it copies nothing."""
+        values, count = ctypes.POINTER(ctypes.c_float)(), ctypes.c_int64()
+        _buffer(self._pointer, _name(key), ctypes.byref(values), ctypes.byref(count))
+        return np.ctypeslib.as_array(values, (count.value,)).reshape(self._shape(key))
+
+    def wait_all(self) -> None:
+        _wait_all(self._pointer)
+        self._deliver_all()
+
+    def barrier(self) -> None:
+        """Waits for every worker that has not exited. Until then rounds go on without this one."""
+        _barrier(self._pointer)
+        self._deliver_all()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes this worker's keys, with the optimizer's state, as safetensors. One worker calls it."""
+        _save(self._pointer, os.fsencode(path))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Every worker calls it, after `init`. Only the lowest rank needs the file."""
+        _load(self._pointer, os.fsencode(path))
+        self._deliver_all()
+
+    def close(self) -> None:
+        """Leaves the job's rounds. A program's exit does that by itself."""
+        if self._is_open:
+            self._is_open = False
+            _leave(self._pointer)
+            self._deliver_all()
+
+    def _shape(self, key: Key) -> tuple[int, ...]:
+        if _name(key) not in self._shapes:
+            raise UsageError(f"the key {str(key)!r} has not been initialised")
+        return self._shapes[_name(key)]
+
+    def _check_shape(self, key: Key, shape: tuple[int, ...]) -> None:
+        if shape != self._shape(key):
+            raise UsageError(f"the key {str(key)!r} has the shape {self._shape(key)}, but the array has {shape}")
+
+    def _new(self, key: Any) -> Array:
+        if isinstance(key, list | tuple):
+            return [self._new(each) for each in key]
+        return np.empty(self._shape(key), np.float32)
+
+    def _start(
+        self, call: Callable[..., None], key: Key, output: _arrays.Output | None, priority: int, *arguments: int
+    ) -> int:
+        number = ctypes.c_int64()
+        call(self._pointer, _name(key), *arguments, priority, ctypes.byref(number))
+        if output is not None:
+            self._outputs[number.value] = output
+        return number.value
+
+    def _deliver(self, number: int) -> None:
+        output = self._outputs.pop(number, None)
+        if output is not None and output.deliver is not None:
+            output.deliver()
+
+    def _deliver_all(self) -> None:
+        for number in list(self._outputs):
+            self._deliver(number)
+
+
+def create(name: str | None = None) -> KVStore:
+    """Joins the job as "dist_sync" or "dist_async", or runs alone as "local".
+
+    Without a name it is the launch's --kv_store, and "local" outside a launch.
+    """
+    return KVStore(name)

@@ -1,0 +1,62 @@
+#include "scheduler/incidents.h"
+
+#include <algorithm>
+#include <set>
+
+namespace lockstep {
+
+void Incidents::NoteLoss(std::string what, const Member& node, int64_t slices, absl::Time now) {
+  losses_.push_back({std::move(what), node.Name(), slices, now});
+}
+
+void Incidents::NoteRollback(int64_t from_step, int64_t to_step, int64_t servers) {
+  rollback_ = absl::StrCat("the job went back to the checkpoint of step ", to_step, " with ",
+                           Count(servers, "server"), ", and replays ",
+                           Count(std::max<int64_t>(0, from_step - to_step), "step"));
+}
+
+void Incidents::Wait(const std::string& what, absl::Time now, SchedulerEffects& effects) {
+  for (Loss& loss : losses_) {
+    if (now > loss.time + absl::Seconds(3) && !std::exchange(loss.is_logged, true))
+      effects.Warn(loss.what, "; ", what);
+  }
+}
+
+void Incidents::Resolve(const proto::Plan& plan, absl::Time now, SchedulerEffects& effects) {
+  std::set<int> workers(plan.slice_workers().begin(), plan.slice_workers().end());
+  workers.erase(-1);
+  const std::string from =
+      plan.validation() ? "in validation" : absl::StrCat("from step ", plan.start_step());
+  for (const Loss& loss : std::exchange(losses_, {})) {
+    const std::string done =
+        loss.name.starts_with("server")
+            ? rollback_ + ", and goes on"
+            : absl::StrCat(loss.slices > 0
+                               ? absl::StrCat("its ", Count(loss.slices, "slice"),
+                                              loss.slices == 1 ? " is" : " are", " redone, and ")
+                               : "",
+                           Count(std::ssize(workers), "worker"),
+                           workers.size() == 1 ? " goes on " : " go on ", from);
+    effects.Warn(loss.is_logged ? "after the loss of " + loss.name + ", " : loss.what + "; ", done,
+                 " after a pause of ", absl::ToInt64Milliseconds(now - loss.time), " ms");
+  }
+  if (plan.validation()) return;
+  for (const Member* worker : std::exchange(arrivals_, {})) {
+    if (!worker->is_present()) continue;
+    const int64_t slices = std::ranges::count(plan.slice_workers(), worker->rank);
+    effects.Log(worker->Description(),
+                worker->incarnation > 1 ? " is back and " : " has joined and ",
+                slices > 0 ? absl::StrCat("runs ", Count(slices, "slice"), " ", from)
+                           : absl::StrCat("stands by, since the job has only ",
+                                          Count(plan.slice_workers_size(), "slice"),
+                                          "; more --slices would use it"));
+  }
+}
+
+void Incidents::Flush(SchedulerEffects& effects) {
+  for (const Loss& loss : std::exchange(losses_, {})) {
+    if (!loss.is_logged) effects.Warn(loss.what);
+  }
+}
+
+}  // namespace lockstep

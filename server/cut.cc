@@ -1,0 +1,54 @@
+#include "server/cut.h"
+
+namespace lockstep {
+
+bool CutKeeper::IsHeldAt(int64_t version) const {
+  return version >= hold_ || (period_ > 0 && version / period_ > last_cut_ / period_);
+}
+
+bool CutKeeper::Allows(int chunk, int64_t version) const {
+  // Past this, training waits for the checkpoint.
+  constexpr int64_t kMostKeptBytes = 256 << 20;
+  if (IsHeldAt(version)) return false;
+  const bool must_keep =
+      version >= last_cut_ &&
+      (chunk == kRowsChunk || (unfetched_.contains(chunk) && !kept_.contains(chunk)));
+  return !must_keep || kept_bytes_ + store_.kept_row_bytes() < kMostKeptBytes;
+}
+
+void CutKeeper::BeforeUpdate(int chunk, int64_t version) {
+  if (version != last_cut_ || !unfetched_.contains(chunk)) return;
+  kept_bytes_ += std::ssize((kept_[chunk] = store_.CopyOf(chunk, version)).values);
+}
+
+void CutKeeper::Make(const proto::Cut& cut) {
+  hold_ = cut.last() ? cut.step() : INT64_MAX;
+
+  last_cut_ = cut.step();
+  for (int block = 0; block < store_.layout().num_blocks(); ++block) {
+    if (store_.Owns(block)) unfetched_.insert(block);
+  }
+  store_.KeepRowsOf(cut.step());
+}
+
+bool CutKeeper::Request(int block) {
+  return unfetched_.contains(block) && requested_.insert(block).second;
+}
+
+std::vector<Store::Copy> CutKeeper::TakeReady(const std::function<int64_t(int chunk)>& version_of) {
+  std::vector<Store::Copy> copies;
+  std::erase_if(requested_, [&](int block) {
+    if (version_of(store_.layout().IsChunk(block) ? block : kRowsChunk) < last_cut_) return false;
+    if (auto kept = kept_.extract(block)) {
+      kept_bytes_ -= std::ssize(kept.mapped().values);
+      copies.push_back(std::move(kept.mapped()));
+    } else {
+      copies.push_back(store_.CopyOf(block, last_cut_));
+    }
+    unfetched_.erase(block);
+    return true;
+  });
+  return copies;
+}
+
+}  // namespace lockstep

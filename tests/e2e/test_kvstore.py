@@ -1,0 +1,263 @@
+"""The bare kvstore, from Python."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from safetensors.numpy import load_file
+from support.jobs import TREE, lockstep, needs_python_package, script
+
+START = """
+import os, sys, time
+import numpy as np
+import lockstep
+from numpy.testing import assert_allclose, assert_array_equal
+kv = lockstep.create(os.environ.get("STORE", "dist_sync"))
+rank = kv.rank
+"""
+
+
+@pytest.fixture
+def run(launch):
+    if needs_python_package.args[0]:
+        pytest.skip(needs_python_package.kwargs["reason"])
+    return lambda body, *flags, **options: script(launch, START + textwrap.dedent(body), *flags, **options)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_round_sums_the_pushes_of_keys_in_any_order(run, transport):
+    body = """
+        shapes = {"one": (), 7: (3, 5), "large": (3_000_001,), "larger": (1100, 5000)}
+        for key, shape in shapes.items():
+            assert_array_equal(kv.broadcast(key, np.full(shape, 5 + rank)), np.full(shape, 5))
+        keys = list(shapes)[rank:] + list(shapes)[:rank]
+        ramp = lambda key: np.arange(np.prod(shapes[key]), dtype=np.float32).reshape(shapes[key]) % 1001
+        for round in range(1, 4):
+            for key in keys:
+                kv.push(key, ramp(key) * (rank + round), priority=rank)
+            for key, value in zip(keys, kv.pull(keys)):
+                assert_array_equal(value, ramp(key) * (3 + 3 * round))
+        outs = [np.empty(shapes[key]).T.copy().T for key in keys]
+        handle = kv.pushpull_async(keys, [ramp(key) for key in keys], out=outs)
+        while not handle.done():
+            time.sleep(0.001)
+        assert_array_equal(outs[0], 3 * ramp(keys[0]))
+        own = kv.buffer("large")
+        own[:] = rank
+        assert_array_equal(kv.pushpull("large", own, out=np.empty_like(own)), 3)
+        print("checked", kv.num_workers, kv.num_servers, lockstep.local_rank() == rank)
+    """
+    assert run(body, "-n", 3, "-s", 2, f"--transport={transport}").log.count("checked 3 2 True") == 3
+
+
+def test_optimizers_follow_pytorch_and_survive_save_and_load(run, launch):
+    body = """
+        import torch
+        for name, make, settings in [
+            ("sgd", torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.01}),
+            ("sgd", torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+            ("adam", torch.optim.Adam, {"betas": (0.8, 0.9), "weight_decay": 0.01}),
+            ("adamw", torch.optim.AdamW, {}),
+            ("adagrad", torch.optim.Adagrad, {}),
+        ]:
+            torch.manual_seed(0)
+            key, weight = name + str(len(settings)) + str("nesterov" in settings), torch.randn(300_001, requires_grad=True)
+            optimizer = make([weight], lr=0.1, **settings)
+            kv.init(key, weight)
+            kv.set_optimizer(name, lr=0.1, **settings)
+            mine = torch.empty_like(weight)
+            for step in range(6):
+                gradients = torch.randn(2, len(weight))
+                if step == 3:
+                    if rank == 0:
+                        kv.save("state.safetensors")
+                    kv.pushpull(key, gradients[rank], out=mine)
+                    kv.load("state.safetensors")
+                    kv.set_learning_rate(0.01)
+                    optimizer.param_groups[0]["lr"] = 0.01
+                kv.pushpull(key, gradients[rank], out=mine)
+                weight.grad = gradients.sum(0)
+                optimizer.step()
+            torch.testing.assert_close(mine, weight.detach(), rtol=1e-4, atol=1e-4)
+    """
+    run(body, "-n", 2, "-s", 2)
+    assert load_file(launch.folder / "state.safetensors")["adam2False:updates"] == 6
+
+
+def test_tables_are_lazy_and_take_ids_of_64_bits(run):
+    body = """
+        kv.init_rows("zeros", shape=(2**33, 3))
+        ids = [2**33 - 1, 5, 2**32 + rank, 5]
+        kv.push("zeros", np.arange(12).reshape(4, 3), row_ids=ids)
+        assert_array_equal(kv.row_sparse_pull("zeros", row_ids=[5, 9, 2**32, 5])[:, 0], [24, 0, 6, 24])
+
+        kv.init_rows("seeded", shape=(50_000, 40), seed=3)
+        everything = np.arange(50_000)
+        before = kv.row_sparse_pull("seeded", row_ids=everything)
+        assert abs(before.std() - 1) < 0.01
+        kv.set_optimizer("sgd", lr=1, momentum=0.5, weight_decay=0.1)
+        kv.push("seeded", np.ones((25_000, 40)), row_ids=everything[::2])
+        kv.push("seeded", np.ones((rank, 40)), row_ids=[0] * rank)
+        after = kv.row_sparse_pull("seeded", row_ids=everything)
+        assert_array_equal(after[1::2], before[1::2])
+        assert_allclose(after[2::2], 0.9 * before[2::2] - 2, atol=1e-5)
+        once = 0.9 * before[0] - 2
+        assert_allclose(after[0], once - (0.5 * (2 + 0.1 * before[0]) + 1 + 0.1 * once), atol=1e-5)
+        print("first", before[49_999, 0])
+    """
+    firsts = [
+        line.split()[-1] for s in (1, 3) for line in run(body, "-n", 2, "-s", s).log.splitlines() if "first" in line
+    ]
+    assert len(firsts) == 4
+    assert len(set(firsts)) == 1
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_uneven_loops_finish(run, transport):
+    body = """
+        if rank == 3:
+            os._exit(0)
+        kv.init(["w", "large"], [np.zeros(1), np.zeros(6_000_000)])
+        for lap in range(2):
+            sums = [kv.pushpull("w", np.ones(1))[0] for _ in range(2 * rank + 1)]
+            assert sums == [3, 2, 2, 1, 1][: len(sums)], sums
+            if rank == lap:
+                kv.push("large", np.full(6_000_000, 1 + lap))
+            kv.barrier()
+            assert_array_equal(kv.pull("large"), 1 + lap)
+        for _ in range(rank):
+            kv.push("large", np.full(6_000_000, rank))
+        if rank == 2:
+            assert_array_equal(kv.pull("large"), 2)
+    """
+    assert "every worker has left" in run(body, "-n", 4, "-s", 2, f"--transport={transport}").log
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (
+            'kv.init("w", np.zeros(3 + rank)); kv.barrier()',
+            ["'w'", "worker 0 gives it the shape [3]", "worker 1 gives it the shape [4]"],
+        ),
+        (
+            'kv.init(["a", "b"], [0, 0]); kv.pushpull("ab"[rank], np.ones(()))',
+            ["worker 0 waits for the key 'a' and worker 1 waits for the key 'b'"],
+        ),
+        (
+            'kv.init("w", 0) if rank else kv.barrier()',
+            ["worker 0 waits for the barrier", "worker 0 to initialise the key 'w'"],
+        ),
+        (
+            'kv.init("w", 0); kv.set_optimizer("sgd"); kv.pushpull("w", np.array([0, np.nan][rank]))',
+            ["'w'", "worker 1 pushed a value that is not finite"],
+        ),
+        (
+            'kv.init("w", 0); assert rank == 0; kv.pushpull("w", np.ones(())); time.sleep(60)',
+            ["worker 1", "exited with status 1"],
+        ),
+        ('kv.init("w", 0); rank and os.kill(os.getpid(), 9); kv.pushpull("w", np.ones(()))', ["worker 1", "SIGKILL"]),
+    ],
+    ids=["shapes", "keys", "init", "nan", "crash", "kill"],
+)
+def test_what_cannot_go_on_is_an_error_that_names_both_sides(run, body, words):
+    job = run(body, "-n", 2, "-s", 2, expect=1)
+    assert all(word in job.last_line for word in words), job.last_line
+
+
+def test_a_slow_worker_is_no_deadlock_and_a_wait_frees_the_gil_and_heeds_signals(run):
+    body = """
+        import signal, threading
+        kv.init("w", 0)
+        if rank == 0:
+            time.sleep(3)
+            assert kv.pushpull("w", np.ones(())) == 2
+        else:
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                kv.pushpull("w", np.ones(()))
+            except KeyboardInterrupt:
+                print("interrupted; later", kv.pull("w"))
+    """
+    assert "interrupted; later 2.0" in run(body, "-n", 2).log
+
+
+def test_async_applies_each_push_and_bounds_the_lead(run):
+    body = """
+        kv.init("w", np.zeros(2))
+        kv.set_optimizer("sgd", lr=1)
+        leads = []
+        for step in range(20):
+            time.sleep(0.02 * rank)
+            counts = -kv.pushpull("w", np.eye(2)[rank].copy())
+            assert counts[rank] == step + 1
+            leads.append(counts[rank] - counts[1 - rank])
+        assert rank == 1 or max(leads) == 3, leads
+        kv.barrier()
+        assert_array_equal(kv.pull("w"), -20)
+    """
+    job = run(body, "-n", 2, "-s", 1, "--max_staleness=3", "--env", "STORE=dist_async")
+    assert "led the slowest by 3 updates at most, of 3 allowed" in job.log
+
+
+def test_compression(run):
+    body = """
+        values = np.linspace(-1e6, 1e6, 1001, dtype=np.float32)
+        kv.init("w", values)
+        for name, tolerance in (("fp16", 2**-11), ("bf16", 2**-8)):
+            kv.set_gradient_compression(name)
+            pulled = kv.pushpull("w", values.copy())
+            assert_allclose(pulled, values, rtol=tolerance)
+            assert (pulled != values).any()
+        kv.init("small", np.zeros(3))
+        kv.set_gradient_compression({"type": "2bit", "threshold": 0.5})
+        sent = [kv.pushpull("small", np.array([0.2, -0.7, 0.0])).tolist() for _ in range(3)]
+        assert sent == [[0, -0.5, 0], [0, -0.5, 0], [0.5, -0.5, 0]], sent
+    """
+    run(body, "-n", 1)
+
+
+@needs_python_package
+@pytest.mark.parametrize("imports", ["import torch, lockstep", "import lockstep; lockstep.create(); import torch"])
+def test_alone_with_mistakes_as_exceptions(imports, tmp_path):
+    body = """
+        import numpy as np, pytest
+        kv = lockstep.create("local")
+        assert (kv.rank, kv.num_workers, kv.type) == (0, 1, "local")
+        kv.init("w", torch.ones(2, 3))
+        kv.init_rows("t", (4, 2))
+        kv.set_optimizer("sgd", learning_rate=0.5)
+        out = torch.empty(3, 2, dtype=torch.float64).T
+        assert kv.pushpull("w", torch.ones(2, 3), out=out).tolist() == [[0.5] * 3] * 2
+        kv.barrier()
+        for call, words in [
+            (lambda: kv.push("v", out), "'v' has not been initialised"),
+            (lambda: kv.push("w", out.T), "shape"),
+            (lambda: kv.init("w", out), "initialised already"),
+            (lambda: kv.pull("w", out=[0]), "out must be"),
+            (lambda: kv.pull("t"), "needs row ids"),
+            (lambda: kv.row_sparse_pull("t", row_ids=[4]), "none with the id 4"),
+            (lambda: kv.row_sparse_pull("t", row_ids=[0.5]), "integers"),
+            (lambda: kv.push("t", np.ones(3), row_ids=[1]), "have 2 values"),
+            (lambda: kv.set_optimizer("lamb"), "not 'lamb'"),
+            (lambda: kv.set_optimizer("sgd", rate=1), "no setting 'rate'"),
+            (lambda: kv.set_learning_rate(float("nan")), "finite"),
+            (lambda: kv.load("missing"), "missing"),
+            (lambda: lockstep.create("dist_synk"), "did you mean"),
+            (lambda: lockstep.create("dist_sync"), "not started by `lockstep launch`"),
+        ]:
+            with pytest.raises(lockstep.Error, match=words):
+                call()
+        assert kv.pull("w").sum() == 3
+    """
+    command = [sys.executable, "-c", imports + textwrap.dedent(body)]
+    subprocess.run(command, env={"PYTHONPATH": str(TREE / "lib" / "python")}, cwd=tmp_path, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("flags", [[], ["--copy"], ["--transport=tcp"], ["--gc_type=fp16"]], ids=str)
+def test_the_benchmark_checks_its_result_and_prints_one_line(flags):
+    line = json.loads(lockstep("bench", "pushpull", "-n", 3, "-s", 2, "--megabytes=21", "--rounds=3", *flags))
+    assert line["milliseconds"] > 0
+    assert (line["workers"], line["servers"]) == (3, 2)

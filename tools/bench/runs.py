@@ -1,0 +1,168 @@
+"""Single runs of Lockstep and of its peers: two workers of one thread, on one host or across a link."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from link import Link
+
+PEERS = Path(__file__).parent / "peer"
+TIMEOUT_SECONDS = 1800
+Command = list[str]
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    global_batch: int
+    steps: int  # Of each of Lockstep's two epochs. The first warms up.
+    peer_steps: int
+    flags: tuple[str, ...] = ()
+
+    def job_flags(self) -> Command:
+        data = ["--benchmark", f"--num_examples={self.steps * self.global_batch}", "--num_epochs=2"]
+        job = [f"--model={self.model}", f"--global_batch_size={self.global_batch}", "--lr=0.001", "--mom=0.9"]
+        return [*job, *data, *self.flags, "--threads=1", "--device=cpu", "--checkpoint_steps=1000000"]
+
+
+@dataclass(frozen=True)
+class Result:
+    value: float  # Samples a second, or milliseconds a round.
+    peak_mb: float | None = None  # Of a worker.
+
+
+@contextmanager
+def running(*nodes: tuple[Command, dict[str, str]]) -> Iterator[list[subprocess.Popen[str]]]:
+    """Each command has its own environment on top of this one. Whatever still runs at the end is ended."""
+    processes = [
+        subprocess.Popen(
+            command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        for command, variables in nodes
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def output_of(*nodes: tuple[Command, dict[str, str]]) -> str:
+    with running(*nodes) as processes:
+        outputs = [process.communicate(timeout=TIMEOUT_SECONDS)[0] for process in processes]
+        if any(process.returncode != 0 for process in processes):
+            sys.exit(f"{' '.join(nodes[0][0])} failed:\n{''.join(outputs)}")
+    return "".join(outputs)
+
+
+def figures_in(output: str) -> dict[str, Any]:
+    """Of the last line that has JSON, which a launcher may have put a name before."""
+    line = [line for line in output.splitlines() if line.endswith("}")][-1]
+    return json.loads(line[line.index("{") :])
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Lockstep:
+    def __init__(self, tree: Path) -> None:
+        self.tree, self.program = tree, str(tree / "bin" / "lockstep")
+
+    def run(self, *arguments: str) -> str:
+        return output_of(([self.program, *arguments], {}))
+
+    def train(self, work: Work, link: Link | None = None) -> Result:
+        with tempfile.TemporaryDirectory() as out:
+            flags = [*work.job_flags(), f"--out={out}"]
+            if link:
+                self._run_across(link, flags, [f"{self.program}-worker"])
+            else:
+                self.run("launch", "-n", "2", "-s", "1", *flags)
+            return self.result_in(Path(out))
+
+    def train_with_torch(self, work: Work) -> Result:
+        script = [sys.executable, str(PEERS / "torch_trainer.py"), work.model]
+        script += [f"--batch_size={work.global_batch}", f"--steps={work.peer_steps}"]
+        results = []
+        for layout in ("contiguous_format", "channels_last"):  # As for DDP, the faster counts.
+            with tempfile.TemporaryDirectory() as out:
+                output = self.run(
+                    "launch", "-n", "2", "-s", "1", "--threads=1", f"--out={out}", *script, f"--layout={layout}"
+                )
+                results.append(Result(figures_in(output)["samples_per_second"], self.result_in(Path(out)).peak_mb))
+        return max(results, key=lambda result: result.value)
+
+    def round(self, megabytes: float, link: Link | None = None, *flags: str) -> Result:
+        size = [f"--megabytes={megabytes}", *flags]
+        if link is None:
+            # Only two servers keep both cores busy with a large round.
+            output = self.run("bench", "pushpull", "-n", "2", "-s", "2", *size)
+        else:
+            with tempfile.TemporaryDirectory() as out:
+                output = self._run_across(
+                    link, [f"--out={out}"], [self.program, "bench", "pushpull-worker", *size, "--rounds=8"]
+                )
+        return Result(figures_in(output)["milliseconds"])
+
+    def result_in(self, out: Path) -> Result:
+        last_epoch = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+        nodes = json.loads((out / "status.json").read_text())["nodes"]
+        peak = max(node["peak_memory_bytes"] for node in nodes if node["name"].startswith("worker"))
+        return Result(last_epoch["samples_per_second"], peak / 2**20)
+
+    def _run_across(self, link: Link, flags: Command, worker: Command) -> str:
+        """A server beside each worker."""
+        job = {
+            "DMLC_PS_ROOT_URI": link.address(0),
+            "DMLC_PS_ROOT_PORT": "9091",
+            "LOCKSTEP_SECRET": secrets.token_hex(16),
+        }
+        job |= {"DMLC_NUM_WORKER": "2", "DMLC_NUM_SERVER": "2"}
+        nodes = [([*link.inside(0), f"{self.program}-scheduler", *flags], job)]
+        for side in (0, 1):
+            nodes += [([*link.inside(side), *worker], job | {"DMLC_WORKER_ID": str(side)})]
+            nodes += [([*link.inside(side), f"{self.program}-server"], job)]
+        return output_of(*nodes)
+
+
+def _run_ddp(arguments: Command, link: Link | None) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, str(PEERS / "ddp.py"), *arguments, f"--rendezvous={folder}/rendezvous"]
+        interface = {"GLOO_SOCKET_IFNAME": link.INTERFACE if link else "lo"}
+        ranks = [([*(link.inside(rank) if link else []), *command, f"--rank={rank}"], interface) for rank in (0, 1)]
+        return figures_in(output_of(*ranks))
+
+
+def ddp_train(work: Work, link: Link | None = None) -> Result:
+    figures = _run_ddp(["train", work.model, f"--batch_size={work.global_batch}", f"--steps={work.peer_steps}"], link)
+    return Result(figures["samples_per_second"], figures["peak_rss_mb"])
+
+
+def ddp_round(megabytes: float, link: Link | None = None) -> Result:
+    steps = 8 if link else 20 if megabytes > 1 else 2000
+    return Result(_run_ddp(["allreduce", f"--megabytes={megabytes}", f"--steps={steps}"], link)["milliseconds"])
+
+
+def mxnet(python: Path, *arguments: str) -> dict[str, Any]:
+    """dist_sync with the same nodes as Lockstep has in that row."""
+    servers = 2 if arguments[0] == "round" else 1
+    job = {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": str(free_port()), "DMLC_NODE_HOST": "127.0.0.1"}
+    job |= {"DMLC_NUM_WORKER": "2", "DMLC_NUM_SERVER": str(servers), "OMP_NUM_THREADS": "1"}
+    job |= {"LD_LIBRARY_PATH": str(python.parents[1] / "lib")}
+    roles = ["worker", "worker", "scheduler", *["server"] * servers]
+    return figures_in(
+        output_of(*(([str(python), str(PEERS / "mx.py"), *arguments], job | {"DMLC_ROLE": role}) for role in roles))
+    )

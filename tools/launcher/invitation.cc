@@ -1,0 +1,40 @@
+#include "tools/launcher/invitation.h"
+
+#include <unistd.h>
+
+#include "base/host.h"
+#include "job/run_folder.h"
+
+namespace lockstep {
+namespace {
+
+std::string InvitationPath(const std::string& folder) { return folder + "/.invitation"; }
+
+}  // namespace
+
+PostedInvitation::PostedInvitation(const std::string& folder, const proto::Invitation& invitation)
+    : path_(InvitationPath(folder)) {
+  unlink((path_ + ".part").c_str());  // It would keep its mode.
+  absl::StatusOr<NewFile> file = NewFile::Make(path_, 0600);
+  if (file.ok() && file->Append(invitation.SerializeAsString()).ok())
+    file->Commit(Durability::kCached).IgnoreError();
+}
+
+PostedInvitation::~PostedInvitation() { unlink(path_.c_str()); }
+
+absl::StatusOr<proto::Invitation> ReadInvitation(const std::string& folder) {
+  if (!RunFolderClaim::IsHeld(folder)) return BadInput("no job is running in ", folder);
+  if (!Exists(InvitationPath(folder)))
+    return BadInput("the job in ", folder,
+                    " was not started by `lockstep launch`, so it cannot be joined");
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(InvitationPath(folder), 16 << 20));
+  proto::Invitation invitation;
+  if (!invitation.ParseFromString(bytes) || invitation.num_shards() < 1)
+    return BadInput(InvitationPath(folder), " is damaged");
+  if (invitation.host_name() != HostName())
+    return BadInput("run `lockstep join` on ", invitation.host_name(),
+                    ", where the job's scheduler is");
+  return invitation;
+}
+
+}  // namespace lockstep

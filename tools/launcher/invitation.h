@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "base/status.h"
+#include "proto/agent.pb.h"
+
+namespace lockstep {
+
+// Keeps what `lockstep join` needs in the run's folder, readable by this user alone, while it
+// lives. If that cannot be written the job runs all the same, and takes no further workers.
+class PostedInvitation {
+ public:
+  PostedInvitation(const std::string& folder, const proto::Invitation& invitation);
+  PostedInvitation(const PostedInvitation&) = delete;
+  ~PostedInvitation();
+
+ private:
+  const std::string path_;
+};
+
+// Fails unless a job that was launched on this host runs in `folder`.
+absl::StatusOr<proto::Invitation> ReadInvitation(const std::string& folder);
+
+}  // namespace lockstep
