@@ -91,17 +91,18 @@ std::string ManifestText(const proto::Manifest& manifest) {
 }
 
 absl::StatusOr<proto::Manifest> ParseManifest(std::string_view text) {
-  // A copy through another system may have changed the line ends. The text itself is ASCII.
-  const std::string normal = NormalizeText(text);
+  // An editor, or a copy through another system, may have changed the ends of its lines.
+  std::string normal;
+  for (const std::string_view line :
+       absl::StrSplit(NormalizeText(text), '\n', absl::SkipWhitespace()))
+    absl::StrAppend(&normal, absl::StripTrailingAsciiWhitespace(line), "\n");
   const std::pair<std::string_view, std::string_view> parts =
       absl::StrSplit(normal, absl::MaxSplits('\n', 1));
   const std::vector<std::string_view> words = absl::StrSplit(parts.first, ' ', absl::SkipEmpty());
   int format = 0;
   if (words.size() != 3 || words[0] != kMagic || !absl::SimpleAtoi(words[1], &format) || format < 1)
     return BadInput("its manifest does not start with '", kMagic, " FORMAT CHECKSUM'");
-  if (words[2] !=
-      ChecksumText(absl::StrCat(absl::StripTrailingAsciiWhitespace(parts.second), "\n")))
-    return BadInput("its manifest fails its checksum");
+  if (words[2] != ChecksumText(parts.second)) return BadInput("its manifest fails its checksum");
   if (format > kCheckpointFormat)
     return absl::UnimplementedError(absl::StrCat(
         "it has format ", format, ", and this Lockstep reads up to format ", kCheckpointFormat));

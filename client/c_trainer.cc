@@ -2,6 +2,7 @@
 // it.
 
 #include <google/protobuf/text_format.h>
+#include <malloc.h>
 
 #include <mutex>
 
@@ -80,6 +81,9 @@ extern "C" {
 lockstep_status lockstep_trainer_join(const char* ready, float** homes,
                                       lockstep_trainer** trainer) {
   return lockstep::Guarded([&]() -> absl::Status {
+    // Every step frees and allocates the same activations. Kept, they cost no page faults.
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 1 << 30);
     lockstep::proto::Ready parsed;
     if (!google::protobuf::TextFormat::ParseFromString(ready, &parsed))
       return lockstep::BadInput("the model's description makes no sense");

@@ -46,7 +46,7 @@ void ClientCore::Offer(Exchange::Push push) {
   const int chunk = push.chunk();
   // When a step is redone, some of its rounds are published already.
   if (is_synchronous() && chunk != kRowsChunk && !chunks_[chunk].weights.empty()) return;
-  push.set_step(step_);
+  if (!push.has_step()) push.set_step(step_);
   if (staleness_ > 0) push.set_staleness(staleness_);
   queued_.emplace(chunk, std::move(push));
 }

@@ -9,6 +9,17 @@
 
 namespace lockstep {
 
+inline int FailedStatus(int exit_status) {
+  return exit_status > 0 && exit_status < 256 ? exit_status : kExitFailed;
+}
+
+inline proto::Outcome OutcomeWith(int exit_status, std::string_view reason) {
+  proto::Outcome outcome;
+  outcome.set_exit_status(exit_status);
+  outcome.set_reason(reason);
+  return outcome;
+}
+
 // The scheduler's decisions: who belongs to the job, when it starts, whom it gives up on, and how
 // it ends. It takes an event and the time, and says what to do; it has no socket, file, thread or
 // clock. A message that makes no sense is counted and changes nothing.

@@ -5,6 +5,7 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "base/host.h"
@@ -26,12 +27,15 @@ absl::Status CutMetricsAt(const std::string& folder, int epoch) {
   if (!Exists(MetricsPath(folder))) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(MetricsPath(folder), 1 << 30));
   std::string kept;
-  for (const std::string_view line : absl::StrSplit(NormalizeText(bytes), '\n')) {
+  for (std::string_view line : absl::StrSplit(NormalizeText(bytes), '\n')) {
+    line = absl::StripAsciiWhitespace(line);
     const auto figures = nlohmann::json::parse(
         line, [](int depth, auto, auto&) { return depth < 2; }, /*allow_exceptions=*/false);
-    if (figures.is_object() && figures.contains("epoch") && figures["epoch"].is_number() &&
-        figures["epoch"] < epoch)
-      absl::StrAppend(&kept, absl::StripAsciiWhitespace(line), "\n");
+    const bool is_torn = line.empty() || (figures.is_discarded() && line.starts_with("{\"") &&
+                                          !absl::StrContains(line, '}'));
+    const bool is_later = figures.is_object() && figures.contains("epoch") &&
+                          figures["epoch"].is_number() && figures["epoch"] >= epoch;
+    if (!is_torn && !is_later) absl::StrAppend(&kept, line, "\n");
   }
   return kept == bytes ? absl::OkStatus() : ReplaceFile(MetricsPath(folder), {{kept}});
 }

@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-// Takes the epochs from `epoch` on, and any torn line, out of the run's metrics.jsonl.
+// Takes the epochs from `epoch` on, and any torn line, out of the run's metrics.jsonl. Whatever
+// else is there stays.
 absl::Status CutMetricsAt(const std::string& folder, int epoch);
 
 // Writes metrics.jsonl and TensorBoard's events. Each file appears with its first record.

@@ -160,7 +160,10 @@ absl::Status Trainer::Train(const proto::Plan& plan) {
             parts_.client.PushRows(table, ids, rows);
             return absl::OkStatus();
           }));
-      parts_.client.Offer(PushOf(kRowsChunk, {leaf.slice, 0}));
+      // The step's pushes of chunks begin only with the last slice of a tree node.
+      proto::Exchange::Push rows = PushOf(kRowsChunk, {leaf.slice, 0});
+      rows.set_step(plan.first_step() + index);
+      parts_.client.Offer(std::move(rows));
     }
     RETURN_IF_ERROR(exchange_->FinishStep());
   }

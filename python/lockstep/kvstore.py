@@ -132,7 +132,8 @@ class KVStore:
     def set_gradient_compression(self, compression: str | Mapping[str, Any], threshold: float = 0.5) -> None:
         """Takes "none", "fp16", "bf16" or "2bit", or MXNet's {"type": "2bit", "threshold": 0.5}."""
         if not isinstance(compression, str):
-            compression, threshold = str(compression.get("type")), compression.get("threshold", threshold)
+            threshold = compression.get("threshold", threshold)
+            compression = str(compression.get("type"))
         _set_compression(self._pointer, compression.encode(), threshold)
 
     def push(self, key: Keys, value: Array, priority: int = 0, *, row_ids: Array = None) -> Handle:

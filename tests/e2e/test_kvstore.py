@@ -63,7 +63,7 @@ def test_optimizers_follow_pytorch_and_survive_save_and_load(run, launch):
             ("adagrad", torch.optim.Adagrad, {}),
         ]:
             torch.manual_seed(0)
-            key, weight = name + str(len(settings)) + str("nesterov" in settings), torch.randn(300_001, requires_grad=True)
+            key, weight = "-".join([name, *settings]), torch.randn(300_001, requires_grad=True)
             optimizer = make([weight], lr=0.1, **settings)
             kv.init(key, weight)
             kv.set_optimizer(name, lr=0.1, **settings)
@@ -83,7 +83,7 @@ def test_optimizers_follow_pytorch_and_survive_save_and_load(run, launch):
             torch.testing.assert_close(mine, weight.detach(), rtol=1e-4, atol=1e-4)
     """
     run(body, "-n", 2, "-s", 2)
-    assert load_file(launch.folder / "state.safetensors")["adam2False:updates"] == 6
+    assert load_file(launch.folder / "state.safetensors")["adam-betas-weight_decay:updates"] == 6
 
 
 def test_tables_are_lazy_and_take_ids_of_64_bits(run):

@@ -1,5 +1,7 @@
 """One log tells the truth."""
 
+import itertools
+import json
 import os
 import pty
 import re
@@ -141,3 +143,23 @@ def test_the_log_names_a_straggler(launch):
 
     wait_until(throttle, "a warning")
     assert re.findall(r"(worker \d) on \S+ is a straggler", job.log) == ["worker 1"]
+
+
+def test_a_trace_has_every_node_on_one_clock(launch, small_job):
+    job = launch("-n", 2, "-s", 2, *small_job[0], "--trace")
+    assert job.bits == small_job[1].bits
+    events = json.loads((job.out / "trace.json").read_text())
+    tracks = {event["args"]["name"]: event["pid"] for event in events if event["ph"] == "M"}
+    assert set(tracks) == {"scheduler", "worker 0", "worker 1", "server 0", "server 1"}
+    lines = {event["name"].split()[0]: event["ts"] for event in events if event["ph"] == "i"}
+    for name in ("worker 0", "worker 1"):
+        spans = [event for event in events if event["ph"] == "X" and event["pid"] == tracks[name]]
+        assert all(before["ts"] + before["dur"] <= after["ts"] for before, after in itertools.pairwise(spans))
+        computing = [span for span in spans if span["name"] == "compute" and span["args"]["step"] > 0]
+        assert {span["args"]["step"] for span in computing} >= set(range(1, 8))
+        assert all(lines["Results"] < span["ts"] for span in computing)
+
+
+def test_the_log_closes_with_where_the_time_went(small_job):
+    shares = re.search(r"Time of the workers: (\d+)% data, (\d+)% compute, (\d+)% waiting", small_job[1].log).groups()
+    assert 98 <= sum(map(int, shares)) <= 102

@@ -21,7 +21,8 @@ int main(void) {
   const float* pulled;
   int64_t count;
   if (lockstep_create("dist_sync", &kv) || lockstep_init(kv, "w", shape, 1, values) ||
-      lockstep_pushpull(kv, "w", values, NULL, 2, 0, NULL) || lockstep_pulled_piece(kv, "w", 0, &pulled, &count)) return 1;
+      lockstep_pushpull(kv, "w", values, NULL, 2, 0, NULL) ||
+      lockstep_pulled_piece(kv, "w", 0, &pulled, &count)) return 1;
   printf("sum %g %g\\n", pulled[0], pulled[count - 1]);
   if (lockstep_push(kv, "w", values, 3, 0, NULL) == LOCKSTEP_BAD_INPUT) puts(lockstep_last_error());
   return lockstep_leave(kv);

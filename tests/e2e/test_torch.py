@@ -132,7 +132,7 @@ def test_groups_schedulers_buffers_and_odd_parameters_follow_pytorch(run, optimi
                 for part in rows.tensor_split(3):
                     expected.norm.load_state_dict(start)
                     (F.cross_entropy(expected(X[part], epoch), Y[part]) * len(part) / len(rows)).backward()
-                    moved += torch.stack([expected.norm.running_mean, expected.norm.running_var]) * len(part) / len(rows)
+                    moved += torch.stack(list(expected.norm.buffers())[:2]) * len(part) / len(rows)
                 expected.norm.running_mean, expected.norm.running_var = moved
                 nn.utils.clip_grad_norm_(expected.parameters(), 0.3)
                 optimizer.step()
@@ -241,7 +241,8 @@ def test_initial_states_by_id_follow_sparse_adam(run):
 
         model = nn.ModuleDict({"h0": lockstep.torch.Embedding(10_000, 70), "lstm": nn.LSTM(1, 70, batch_first=True)})
         trainer = lockstep.torch.Trainer(model, torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-20), 10)
-        expected = nn.ModuleDict({"h0": nn.Embedding.from_pretrained(model["h0"](torch.arange(10_000)).detach(), False, sparse=True)})
+        start = model["h0"](torch.arange(10_000)).detach()
+        expected = nn.ModuleDict({"h0": nn.Embedding.from_pretrained(start, freeze=False, sparse=True)})
         expected["lstm"] = copy.deepcopy(model["lstm"])
         optimizers = [
             torch.optim.SparseAdam(expected["h0"].parameters(), lr=0.01, eps=1e-20),

@@ -10,7 +10,9 @@ cc_library(
     ],
     hdrs = ["targets.h"],
     deps = [
+        "//checkpoint",
         "//data",
+        "//server:key_store",
         "//tests/simulation:cluster",
         "//tools/launcher:hosts_file",
         "//tools/selftest",

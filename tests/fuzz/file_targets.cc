@@ -1,7 +1,10 @@
 #include <gflags/gflags.h>
 
+#include "absl/crc/crc32c.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
 #include "base/mxnet_params.h"
+#include "checkpoint/checkpoint.h"
 #include "data/idx.h"
 #include "data/image.h"
 #include "data/npy.h"
@@ -134,6 +137,14 @@ bool RunFlagFile(std::string_view bytes) {
          JobFromFlags().ok();
 }
 
+// With its checksum, or nothing would get past that.
+bool RunManifest(std::string_view body) {
+  return ParseManifest(body).ok() ||
+         ParseManifest(absl::StrFormat("lockstep-checkpoint 1 crc32c=%08x\n%s",
+                                       static_cast<uint32_t>(absl::ComputeCrc32c(body)), body))
+             .ok();
+}
+
 std::string SafetensorsSeed() {
   const std::string header =
       R"({"w":{"dtype":"F16","shape":[2,1],"data_offsets":[0,4]},"__metadata__":{}})";
@@ -174,6 +185,10 @@ std::vector<FuzzTarget> FileTargets() {
       {"safetensors",
        [](std::string_view bytes) { return ReadTensors(ParseSafetensors(Copy(bytes))); },
        {SafetensorsSeed()}},
+      {"manifest",
+       RunManifest,
+       {"step: 3 course { epoch: 1 } job { num_shards: 1 lr: 0.5 } files { name: 'a' bytes: 9 "
+        "}\n"}},
       {"mxnet_params",
        [](std::string_view bytes) { return ReadTensors(ParseMxnetParams(Copy(bytes))); },
        {std::string(BytesOf(params))}},

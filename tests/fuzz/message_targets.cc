@@ -3,6 +3,7 @@
 
 #include <google/protobuf/text_format.h>
 
+#include "server/key_store.h"
 #include "tests/fuzz/targets.h"
 #include "tests/simulation/cluster.h"
 
@@ -71,6 +72,28 @@ bool RunExchange(std::string_view bytes) {
       });
 }
 
+bool RunKeys(std::string_view bytes) {
+  proto::Setup setup;
+  setup.add_servers();
+  setup.set_num_workers(2);
+  if (!bytes.empty() && bytes[0] % 2 == 0) setup.mutable_job()->set_kv_store("dist_async");
+  std::vector<float> arena(1 << 12);
+  KeyStore store(setup, arena, {arena.data(), 4 * arena.size(), nullptr});
+  bool all_parse = true;
+  for (; bytes.size() >= 3;
+       bytes.remove_prefix(std::min<size_t>(bytes.size(), 3 + static_cast<uint8_t>(bytes[2])))) {
+    const auto sender = static_cast<uint8_t>(bytes[1]);
+    proto::Exchange message;
+    all_parse =
+        message.mutable_keys()->ParseFromString(bytes.substr(3, static_cast<uint8_t>(bytes[2]))) &&
+        all_parse;
+    const Bytes values = Bytes::Own(std::vector<float>(sender / 2, 1));
+    ServerEffects effects;
+    store.OnExchange({sender % 2, values}, message, values, {}, effects);
+  }
+  return all_parse;
+}
+
 template <typename Message>
 std::vector<std::string> Seeds(const std::vector<std::pair<int, std::string>>& messages) {
   std::vector<std::string> seeds = {""};
@@ -112,6 +135,16 @@ std::vector<FuzzTarget> MessageTargets() {
             {0, "cut { step: 1 }"},
             {0, "fetch: 2"},
             {1, "clip_scale { step: 0 scale: 0.5 }"}})},
+      {"keys", RunKeys,
+       Seeds<proto::KeyMessage>(
+           {{0, "declare { tensor { name: 'w' shape: 9 } }"},
+            {0, "declare { tensor { name: 't' kind: TABLE shape: [9, 2] normal_deviation: 1 } }"},
+            {32, "piece { action: SET array: 1 }"},
+            {32, "piece { wants_values: true optimizer { kind: adam } }"},
+            {8, "piece { key: 1 rows: [8, 0] optimizer { momentum: 1 } }"},
+            {1, "barrier: 0"},
+            {0, "piece { action: PULL key: 1 rows: 3 wants_values: true }"},
+            {0, "blocked { received: 6 }"}})},
       {"exchange", RunExchange,
        Seeds<proto::Exchange>(
            {{128, "generation: 2 push { step: 0 chunk: 2 first_slice: 2 level: 1 }"},

@@ -43,28 +43,38 @@ TEST(Tree, AWorkerPushesWholeAlignedNodes) {
 TEST(ClientCore, GivesCreditToTheOldestRoundsAndSendsEarlyLayersFirst) {
   const Layout layout = Must(Layout::Make(PlainTensors(40'000)));
   ASSERT_EQ(layout.num_chunks(), 5);
-  ClientCore client(layout, {2});
+  ClientCore client(layout, {.credit_rounds = {2}});
   const auto sendable = [&] {
     std::vector<int> chunks;
-    for (const ClientCore::Push& push : client.TakeSendable()) chunks.push_back(push.chunk);
+    for (const proto::Exchange& message : client.TakeSendable())
+      chunks.push_back(message.push().chunk());
     return chunks;
   };
-  const auto values = [&](int chunk) {
-    return Bytes::Own(std::string(layout.ChunkBytes(chunk), 0));
+  const auto takes = [&](int chunk, int64_t version, size_t bytes_short = 0) {
+    proto::Exchange message;
+    message.mutable_weights()->set_chunk(chunk);
+    message.mutable_weights()->set_version(version);
+    return client.Take(0, message,
+                       Bytes::Own(std::string(layout.ChunkBytes(chunk % 5) - bytes_short, 0)));
   };
-  client.StartPull(8);
-  for (int chunk = 4; chunk >= 0; --chunk) client.Offer(chunk, {});
+  client.StartPull(7);
+  for (int chunk = 0; chunk < 5; ++chunk) ASSERT_TRUE(takes(chunk, 7));
+  EXPECT_EQ(client.BeginPushes()->pull().version(), 8);
+  for (int chunk = 4; chunk >= 0; --chunk) client.Offer(PushOf(chunk, {}));
   EXPECT_THAT(sendable(), ElementsAre(3, 4));
   EXPECT_THAT(sendable(), IsEmpty());
-  EXPECT_TRUE(client.OnWeights(0, 3, 8, values(3)));
+  EXPECT_TRUE(takes(3, 8));
   EXPECT_THAT(sendable(), ElementsAre(2));
-  EXPECT_TRUE(client.OnCredit(0, 4, 7));
+  proto::Exchange credit;
+  credit.mutable_credit()->set_chunk(4);
+  credit.mutable_credit()->set_step(7);
+  EXPECT_TRUE(client.Take(0, credit, {}));
   EXPECT_THAT(sendable(), ElementsAre(1));
 
-  EXPECT_FALSE(client.OnWeights(0, 3, 8, values(3)));
-  EXPECT_FALSE(client.OnWeights(0, 2, 7, values(2)));
-  EXPECT_FALSE(client.OnWeights(0, 2, 8, values(2).Part(4)));
-  EXPECT_FALSE(client.OnWeights(0, 5, 8, values(2)));
+  EXPECT_FALSE(takes(3, 8));
+  EXPECT_FALSE(takes(2, 7));
+  EXPECT_FALSE(takes(2, 8, 4));
+  EXPECT_FALSE(takes(5, 8));
 }
 
 }  // namespace

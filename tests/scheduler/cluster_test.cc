@@ -3,6 +3,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "scheduler/closing.h"
 #include "tests/support/status.h"
 
 namespace lockstep {
@@ -153,6 +154,28 @@ TEST_F(Faults, ALongEpochGetsACheckpointEveryFewMinutes) {
   StartTraining("", {1'000'000});
   EXPECT_THAT(LogAfter(absl::Seconds(170)), Not(HasSubstr("Checkpoint of step")));
   EXPECT_THAT(LogAfter(absl::Seconds(20)), HasSubstr("Checkpoint of step"));
+}
+
+TEST(Closing, TheAdviceFitsWhatDominates) {
+  const auto advice_for = [](double data, std::array<double, 2> compute, double server) {
+    Roster roster(2, 1, {});
+    for (Member& worker : roster.workers()) {
+      worker.progress.set_samples(1);
+      worker.progress.set_data_seconds(data);
+      worker.progress.set_compute_seconds(compute[worker.rank]);
+      worker.progress.set_waiting_seconds(10 - data - compute[worker.rank]);
+    }
+    roster.servers()[0].progress.set_compute_seconds(server);
+    SchedulerEffects effects;
+    LogClosing({}, roster, effects);
+    return effects.lines.back().text;
+  };
+  EXPECT_THAT(advice_for(5, {4, 4}, 1), HasSubstr("--data_nthreads"));
+  EXPECT_THAT(advice_for(0, {9, 2}, 1), HasSubstr("some workers compute for much longer"));
+  EXPECT_THAT(advice_for(0, {3, 3}, 8), HasSubstr("start more of them with -s"));
+  EXPECT_THAT(advice_for(0, {3, 3}, 1), HasSubstr("a larger batch"));
+  EXPECT_THAT(advice_for(0, {9.5, 9.5}, 1), HasSubstr("more workers"));
+  EXPECT_EQ(advice_for(1, {7, 7}, 1), "Time of the workers: 10% data, 70% compute, 20% waiting");
 }
 
 TEST(Straggler, OnlyAWorkerThatIsLateAgainAndAgainIsNamed) {

@@ -85,7 +85,8 @@ def measure_costs(ours: Lockstep, workers: int, units: int, transport: str) -> C
     """Of one server, for a model of 1000 x `units` weights that takes its workers next to no time."""
     with tempfile.NamedTemporaryFile("w", suffix=".model") as model:
         model.write(
-            f'input {{ name: "data" shape: 1000 }} layer {{ dense {{ units: {units} bias: false }} }} loss {{ type: mse }}'
+            f'input {{ name: "data" shape: 1000 }} '
+            f"layer {{ dense {{ units: {units} bias: false }} }} loss {{ type: mse }}"
         )
         model.flush()
         flags = [
@@ -119,22 +120,26 @@ def measure_costs(ours: Lockstep, workers: int, units: int, transport: str) -> C
 def print_scaling(ours: Lockstep) -> None:
     megabytes, resnet_megabytes, step_seconds, load = 24, 102, 0.25, 0.7
     print(
-        f"| Workers | Server ms a step, 4 KB | {megabytes} MB | Server MiB | Scheduler ms a step, 4 KB | Its share of a core |"
+        f"| Workers | Server ms a step, 4 KB | {megabytes} MB | Server MiB "
+        "| Scheduler ms a step, 4 KB | Its share of a core |"
     )
     print("|" + "---|" * 6)
     for workers in (2, 8, 32):
         small, large = measure_costs(ours, workers, 1, "tcp"), measure_costs(ours, workers, megabytes * 250, "tcp")
         print(
-            f"| {workers} | {1e3 * small.server_seconds:.2f} | {1e3 * large.server_seconds:.0f} | {large.server_mb:.0f}",
+            f"| {workers} | {1e3 * small.server_seconds:.2f} | {1e3 * large.server_seconds:.0f} "
+            f"| {large.server_mb:.0f}",
             end=" ",
         )
         print(f"| {1e3 * small.scheduler_seconds:.3f} | {large.scheduler_load:.1%} |", flush=True)
     seconds_per_worker = large.server_seconds / workers / megabytes * resnet_megabytes
     print(
-        f"\nProjected from the last row, for ResNet-50 at {step_seconds} s a step and servers that are {load:.0%} busy:\n"
+        f"\nProjected from the last row, for ResNet-50 at {step_seconds} s a step "
+        f"and servers that are {load:.0%} busy:\n"
     )
     print(
-        "| Workers | Server cores | Gbit/s each way for each | Or with a server beside each worker, for each host | Scheduler |"
+        "| Workers | Server cores | Gbit/s each way for each "
+        "| Or with a server beside each worker, for each host | Scheduler |"
     )
     print("|" + "---|" * 5)
     gigabits = resnet_megabytes * 8e-3 / step_seconds
@@ -152,7 +157,8 @@ def print_tables(ours: Lockstep) -> None:
         with tempfile.TemporaryDirectory() as folder:
             model = Path(folder) / "table.model"
             model.write_text(
-                f'input {{ name: "data" shape: 1 }} layer {{ embedding {{ rows: {rows} width: 64 }} }} layer {{ dense {{ units: 1 }} }} loss {{ type: mse }}'
+                f'input {{ name: "data" shape: 1 }} layer {{ embedding {{ rows: {rows} width: 64 }} }} '
+                "layer { dense { units: 1 } } loss { type: mse }"
             )
             work = Work(str(model), 256, 200, 0, ("--mom=0",))
             ours.run("launch", "-n", "1", "-s", "2", *work.job_flags(), f"--out={folder}/run")

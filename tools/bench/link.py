@@ -31,7 +31,8 @@ def linked(gigabits: float | None = None) -> Iterator[Link]:
         for name in link.names:
             _run(f"ip netns add {name}")
         _run(
-            f"ip -n {link.names[0]} link add {link.INTERFACE} type veth peer name {link.INTERFACE} netns {link.names[1]}"
+            f"ip -n {link.names[0]} link add {link.INTERFACE} type veth "
+            f"peer name {link.INTERFACE} netns {link.names[1]}"
         )
         for side, name in enumerate(link.names):
             _run(f"ip -n {name} address add {link.address(side)}/24 dev {link.INTERFACE}")

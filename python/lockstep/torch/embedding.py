@@ -48,7 +48,7 @@ class Embedding(nn.Module):
             raise UsageError("a lockstep.torch.Embedding has rows only once its model has been given to a Trainer")
         if ids.is_floating_point():
             raise UsageError(f"row ids must be integers, not {ids.dtype}")
-        return _Lookup.apply(self.anchor, ids, self.rows, self.embedding_dim)
+        return _Lookup.apply(self.anchor, ids, self.rows, self.embedding_dim)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"

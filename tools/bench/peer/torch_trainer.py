@@ -21,10 +21,10 @@ def main() -> None:
     args = parser.parse_args()
     layout = getattr(torch, args.layout)
     model = MODELS[args.model]().to(memory_format=layout)  # type: ignore[call-overload]  # PyTorch's stubs lack this form.
-    data = TensorDataset(*random_batch(args.model, args.batch_size * (args.steps + 3)))
+    data = TensorDataset(*random_batch(args.model, 4 * args.batch_size))
     trainer = lockstep.torch.Trainer(model, torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9), args.batch_size)
     starts = []
-    for _ in trainer.epochs(1):
+    for _ in trainer.epochs(args.steps // 4 + 1):
         for x, y in trainer.batches(data):
             starts.append(time.perf_counter())
             trainer.backward(LOSSES[args.model](model(x.to(memory_format=layout)), y))
