@@ -82,7 +82,7 @@ class LocalLinks : public KeyLinks {
   std::optional<Bytes> Receive(int /*server*/, proto::Exchange& message) override {
     if (answers_.empty()) return std::nullopt;
     message = std::move(answers_.front().message);
-    const Bytes payload = std::move(answers_.front().payload);
+    Bytes payload = std::move(answers_.front().payload);
     answers_.pop_front();
     return payload;
   }

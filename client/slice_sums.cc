@@ -8,11 +8,7 @@ namespace lockstep {
 SliceSums::SliceSums(const Layout& layout, Client& client, const std::vector<SliceOwner>& owners)
     : layout_(layout), client_(client) {
   for (const TreeNode node : NodesToPush(owners)) {
-    std::vector<int> slices;
-    for (int slice = node.first; slice < std::min<int64_t>(node.end(), std::ssize(owners));
-         ++slice) {
-      if (owners[slice] == SliceOwner::kMine) slices.push_back(slice);
-    }
+    const std::vector<int> slices = MySlicesIn(node, owners);
     const std::vector<int> adds = AddsAfterEach(slices);
     int depth = 0;
     for (size_t i = 0; i < slices.size(); ++i) {

@@ -27,6 +27,14 @@ std::vector<TreeNode> NodesToPush(std::span<const SliceOwner> slices) {
   return nodes;
 }
 
+std::vector<int> MySlicesIn(TreeNode node, std::span<const SliceOwner> slices) {
+  std::vector<int> mine;
+  for (int slice = node.first; slice < std::min<int64_t>(node.end(), std::ssize(slices)); ++slice) {
+    if (slices[slice] == SliceOwner::kMine) mine.push_back(slice);
+  }
+  return mine;
+}
+
 std::vector<int> AddsAfterEach(std::span<const int> firsts) {
   std::vector<int> adds(firsts.size());
   std::vector<int> open_levels;  // Of the tree nodes that join neighbours on the stack.

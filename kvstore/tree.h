@@ -32,6 +32,8 @@ enum class SliceOwner : uint8_t { kEmpty, kMine, kOther };
 // The fewest nodes, in order, that hold all of my slices and none of another worker's.
 std::vector<TreeNode> NodesToPush(std::span<const SliceOwner> slices);
 
+std::vector<int> MySlicesIn(TreeNode node, std::span<const SliceOwner> slices);
+
 // How to add up disjoint nodes, given their first slices in rising order. Put each on a stack in
 // turn; after number i, replace the top two entries by their sum result[i] times.
 std::vector<int> AddsAfterEach(std::span<const int> firsts);

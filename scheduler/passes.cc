@@ -57,7 +57,7 @@ bool Passes::TakeRequest(Member& worker, const PassRequest& request) const {
 
 Passes::Next Passes::ChooseByFlags() const {
   if (course_.epoch() >= job_.num_epochs()) return EndOfJob();
-  const proto::Plan training = TrainingPlan(job_, 1, survey_.train_shards, course_.epoch());
+  proto::Plan training = TrainingPlan(job_, 1, survey_.train_shards, course_.epoch());
   if (course_.pass() == 0) return training;
   if (course_.pass() == 1 && !survey_.val_shards.empty())
     return ValidationPlan(training, survey_.val_shards);
@@ -108,7 +108,7 @@ absl::StatusOr<Passes::Next> Passes::Choose(uint32_t setup_generation) {
                       " samples, but the checkpoint's had ", course_.train_samples());
     course_.set_train_samples(chosen_.samples());
   }
-  const proto::Plan plan = PlanOf(chosen_);
+  proto::Plan plan = PlanOf(chosen_);
   RETURN_IF_ERROR(CheckPlan(plan));
   return plan;
 }

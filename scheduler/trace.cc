@@ -58,7 +58,8 @@ absl::Status TraceWriter::Append(const std::string& events) {
   constexpr int64_t kLimitBytes = 200'000'000;
   if (has_failed_ || events.empty()) return absl::OkStatus();
   absl::Status status = [&]() -> absl::Status {
-    if ((bytes_ += std::ssize(events)) > kLimitBytes)
+    bytes_ += std::ssize(events);
+    if (bytes_ > kLimitBytes)
       return Failure(path_, " has reached its limit of ", BytesText(kLimitBytes));
     if (file_) return file_->Append(events);
     RETURN_IF_ERROR(

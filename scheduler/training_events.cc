@@ -85,6 +85,7 @@ bool Training::TakeSteps(const proto::StepReports& reports, SchedulerEffects& ef
     const Member* last = roster_.Find(proto::WORKER, report.last_worker());
     if (last == nullptr || !reporter_.AddStep(plan_, report, effects)) return false;
     checkpointer_.OnStep(reporter_.steps_done());
+    if (Staleness(job_) > 0) continue;  // There a late push need not have held anyone up.
     if (const auto finding = stragglers_.Add(report)) {
       const Member& worker = roster_.workers()[finding->worker];
       effects.Warn(absl::StrFormat(

@@ -42,11 +42,7 @@ absl::StatusOr<std::vector<Leaf>> PlanLeaves(const std::vector<SliceOwner>& owne
   SumPool pool(total_values);
   std::vector<Leaf> leaves;
   for (const TreeNode node : NodesToPush(owners)) {
-    std::vector<int> slices;
-    for (int slice = node.first; slice < std::min<int64_t>(node.end(), std::ssize(owners));
-         ++slice) {
-      if (owners[slice] == SliceOwner::kMine) slices.push_back(slice);
-    }
+    const std::vector<int> slices = MySlicesIn(node, owners);
     const std::vector<int> adds = AddsAfterEach(slices);
     std::vector<PartialSum> stack;
     for (size_t i = 0; i < slices.size(); ++i) {

@@ -10,7 +10,7 @@ from support.system import require_packages
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 FLAGS = [f"--data_train={FASHION}/train-images-idx3-ubyte.gz", f"--data_val={FASHION}/t10k-images-idx3-ubyte.gz"]
 FLAGS += ["-n", 2, "-s", 1, "--threads=1", "--transport=tcp", "--global_batch_size=128", "--num_epochs=4"]
-FLAGS += ["--lr=0.03", "--mom=0.8", "--lr_schedule=cosine"]
+FLAGS += ["--lr=0.06", "--mom=0.5", "--lr_schedule=cosine"]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def test_fashion_mnist_is_learned_about_as_well(launch, synchronous, flag, share
     assert job.metrics[-1]["val_accuracy"] > synchronous.metrics[-1]["val_accuracy"] - 0.02
     pushed = job.node("worker 0")["pushed_bytes"]
     assert pushed == pytest.approx(share * synchronous.node("worker 0")["pushed_bytes"], rel=0.03)
-    print(flag, job.metrics[-1]["val_accuracy"], synchronous.metrics[-1]["val_accuracy"], pushed)
+    print(flag, "reaches", job.metrics[-1]["val_accuracy"], "and pushes", pushed, "bytes a worker")
 
 
 def test_a_worker_runs_ahead_of_a_frozen_one_by_the_staleness_and_no_further(launch):

@@ -1,5 +1,6 @@
 """It never hangs, and leaves nothing behind."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -81,7 +82,8 @@ def test_a_local_job_is_plain_processes_on_loopback_with_no_files(launch):
     assert sorted(mapping[1] for mapping in mappings) == ["r--s", "rw-s"]  # The weights, and its own gradients.
     family = shared.descendants()
     for process in family:
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may have gone with its agent.
+            process.kill()
     assert_gone(family)
     assert set(os.listdir("/dev/shm")) == before
 

@@ -155,7 +155,7 @@ def plot(ratios: list[tuple[Row, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="rows, or another measurement; by default every row")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="rows, other measurements, or all; by default every row")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="draw the ratios into this file")
     parser.add_argument("--tree", type=Path, required=True, help=argparse.SUPPRESS)
@@ -169,7 +169,7 @@ def main() -> None:
         "scaling": lambda: costs.print_scaling(ours),
         "tables": lambda: costs.print_tables(ours),
     }
-    names = args.names or list(rows)
+    names = [*rows, *others] if args.names == ["all"] else args.names or list(rows)
     if args.repeats < 1 or not set(names) <= {*rows, *others}:
         parser.error(f"choose among {', '.join([*rows, *others])}, and at least one repeat")
 
