@@ -6,13 +6,14 @@ import re
 import shlex
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support import oracle
-from support.jobs import ENDLESS, assert_gone, lockstep
+from support.jobs import DEADLINE, ENDLESS, assert_gone, lockstep
 from support.system import require_root, run
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "checkpoint-1"
@@ -140,9 +141,12 @@ def test_a_full_disk_is_reported_and_destroys_nothing(launch, long_job, tmp_path
             (disk / "filler").write_bytes(bytes(13_000_000))
         scheduler.resume()
         with (disk / "filler").open("ab", buffering=0) as filler:
-            while "was not written" not in job.log and job.process.poll() is None:
+            for _ in range(DEADLINE * 1000):  # Takes whatever room the job frees.
+                if job.process.poll() is not None:
+                    break
                 with contextlib.suppress(OSError):
-                    filler.write(bytes(100_000))
+                    filler.write(bytes(2_000_000))
+                time.sleep(0.001)
         assert re.search(r"was not written: .*No space left on device; that of step \d+ stays", job.log)
         assert "No space left on device" in job.finish(1).last_line
         assert len(job.checkpoints) == 3

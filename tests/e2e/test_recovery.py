@@ -81,7 +81,7 @@ def test_connections_that_drop_and_come_back_lose_and_double_nothing(launch, lon
 
 @not_under_sanitizers
 def test_a_hundred_kills_change_no_bit_and_leak_no_memory(launch, long_job):
-    flags = [*long_job[0], "--num_epochs=150", "--disp_batches=1000"]
+    flags = [*long_job[0], "--num_epochs=100000", "--disp_batches=1000"]
     job = launch.start("-n", 3, "-s", 2, *flags, "--checkpoint_steps=10", "--max_restarts=100").reach(50)
     # These live throughout. One server and one worker see the others come and go.
     lasting = [job.process_of(name) for name in ("scheduler", "server 0", "worker 0")]
@@ -103,9 +103,10 @@ def test_a_hundred_kills_change_no_bit_and_leak_no_memory(launch, long_job):
             footprints.append([(process.memory_info().rss, process.num_fds()) for process in lasting])
     growth = np.median(footprints[-20:], axis=0) - np.median(footprints[:20], axis=0)
     assert (growth < [4e6, 4]).all(), growth
-    job.finish()
-    assert sum(node["restarts"] for node in job.status()["nodes"][1:]) == 100
-    assert_undisturbed(job, launch("-n", 2, "-s", 1, *flags))
+    job.reach(job.step() + 50).process.send_signal(signal.SIGINT)
+    assert sum(node["restarts"] for node in job.finish(130).status()["nodes"][1:]) == 100
+    epochs = f"--num_epochs={len(job.metrics) + 1}"
+    assert_undisturbed(launch.resume(job, epochs), launch("-n", 2, "-s", 1, *flags, epochs))
 
 
 def save_shards(folder, sizes):
@@ -160,6 +161,8 @@ for _ in range(100):
 
 def test_workers_join_take_over_slices_or_stand_by(launch, long_job, tmp_path):
     job = launch.start("-n", 1, "-s", 1, *long_job[0]).training()
+    first = job.process_of("worker 0")
+    first.suspend()  # So that the job is still there.
     assert (job.out / ".invitation").stat().st_mode & 0o077 == 0
     (tmp_path / "hosts").write_text("elsewhere\n")
     assert "loopback only" in lockstep("join", job.out, "-H", tmp_path / "hosts", expect=2)
@@ -167,6 +170,7 @@ def test_workers_join_take_over_slices_or_stand_by(launch, long_job, tmp_path):
     job.wait_for("has joined and", 4)
     job.process_of("worker 2").kill()
     job.wait_for("is back and runs 1 slice")
+    first.resume()
     assert_undisturbed(job, long_job[1])
     guests.finish()
     assert "has joined and runs" in job.log

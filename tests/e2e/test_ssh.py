@@ -163,10 +163,13 @@ def test_a_short_cut_loses_nothing_and_after_a_long_one_the_host_comes_back(clus
 
 
 def test_another_host_joins(cluster, over_ssh, launch, long_job):
-    job = over_ssh("node-a\n", *long_job[0]).training()
+    job = over_ssh("node-a\n", *long_job[0], "--node_timeout=100").training()
+    first = job.process_of("worker 0")
+    first.suspend()  # So that the job is still there.
     (launch.folder / "more").write_text("node-c slots=2\n")
     guests = launch.spawn([*cluster.inside("head"), LOCKSTEP, "join", job.out, "-H", "more"])
     job.wait_for("on node-c has joined and runs", 2)
+    first.resume()
     assert job.finish().bits == long_job[1].bits
     guests.finish()
     wait_until(lambda: not cluster.job_processes("c"), "the host to be empty", 5)

@@ -64,7 +64,7 @@ def test_only_the_rows_of_a_step_are_updated_as_pytorch_would(launch, tmp_path, 
 
 def test_losses_change_no_bit_of_a_table(launch, tmp_path):
     flags, _ = table_job(tmp_path, 5000, 900)
-    flags += ["--mom=0.9", "--wd=0.01", "--clip_norm=1", "--slices=3", "--num_epochs=40"]
+    flags += ["--mom=0.9", "--wd=0.01", "--clip_norm=1", "--slices=3", "--num_epochs=100"]
     job = launch.start("-n", 3, "-s", 2, *flags, "--checkpoint_steps=100").wait_for("Checkpoint of step")
     for count, name in enumerate(("worker 2", "server 1"), 1):
         job.process_of(name).kill()
