@@ -1,5 +1,6 @@
 #include "tests/simulation/worker.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "job/job.h"
@@ -157,14 +158,17 @@ std::vector<float> SimulatedWorker::SumOf(
   return left;
 }
 
-void SimulatedWorker::PushRows(int slice, const std::vector<int64_t>& samples) {
+std::vector<float> SimulatedWorker::PulledRows() {
   const RowList pulled(kRows, kWidth, static_cast<int>(servers_.size()));
   std::vector<float> values(kRows.size() * kWidth);
   for (const RowList::Message& part : pulled.messages())
     pulled.Spread(part, Bytes::Own(rows_[part.server]), values);
+  return values;
+}
+
+void SimulatedWorker::PushRows(int slice, const std::vector<int64_t>& samples, float factor) {
   const int64_t row = samples[0] % std::ssize(kRows);
-  std::vector<float> gradient(kWidth,
-                              values[row * kWidth] / static_cast<float>(3 + samples.back()));
+  std::vector<float> gradient(kWidth, factor);
   const RowList list({&kRows[row], 1}, kWidth, static_cast<int>(servers_.size()));
   const std::vector<Bytes> payloads = list.Sum(gradient);
   for (size_t i = 0; i < payloads.size(); ++i) {
@@ -189,10 +193,15 @@ void SimulatedWorker::Compute() {
   if (const std::optional<Exchange> pull = client_->BeginPushes()) SendToAll(*pull);
   const int64_t index = step_ - plan_.first_step();
   const std::vector<Slice> slices = SlicesOfStep(plan_, index);
+  const std::vector<float> rows = layout.tables().empty() ? std::vector<float>() : PulledRows();
   const auto leaf = [&](int slice) -> std::vector<float> {
     const std::vector<int64_t> samples = SamplesOf(plan_, slices[slice]);
     if (samples.empty()) return {};
+    // As in a real model, each chunk's gradient depends on the weights of every other.
     float factor = 0;
+    for (int chunk = 0; chunk < layout.num_chunks(); ++chunk)
+      factor += std::abs(weights[layout.ChunkRange(chunk).begin + first_weight]) / 8;
+    for (size_t row = 0; row < rows.size(); row += kWidth) factor += std::abs(rows[row]) / 8;
     for (const int64_t sample : samples) factor += 1 / static_cast<float>(sample + 3);
     std::vector<float> gradient = weights;
     for (float& value : gradient) value *= factor;
@@ -202,7 +211,7 @@ void SimulatedWorker::Compute() {
             static_cast<float>(MetricsOfSample(slices[slice].shard, sample)[metric]);
     }
     samples_ += std::ssize(samples);
-    if (!layout.tables().empty()) PushRows(slice, samples);
+    if (!layout.tables().empty()) PushRows(slice, samples, factor);
     return gradient;
   };
   for (const TreeNode node : NodesToPush(SliceOwners(plan_, index, welcome_.rank()))) {

@@ -45,7 +45,8 @@ class SimulatedWorker {
   void Compute();
   void Validate();
   std::vector<float> SumOf(TreeNode node, const std::function<std::vector<float>(int)>& leaf) const;
-  void PushRows(int slice, const std::vector<int64_t>& samples);
+  std::vector<float> PulledRows();
+  void PushRows(int slice, const std::vector<int64_t>& samples, float factor);
   void SendToAll(const proto::Exchange& message);
   void SendPushes();
 
