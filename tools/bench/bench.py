@@ -155,7 +155,9 @@ def plot(ratios: list[tuple[Row, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="rows, other measurements, or all; by default every row")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="rows, other measurements, or all; by default every row"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="draw the ratios into this file")
     parser.add_argument("--tree", type=Path, required=True, help=argparse.SUPPRESS)
