@@ -107,6 +107,19 @@ class JpegDecoder {
     std::longjmp(Self(jpeg).failed_, 1);
   }
 
+  // Once all scans are read. The library takes an end marker after any of them without a warning.
+  void RequireAllScans() {
+    for (int component = 0; component < jpeg_.num_components; ++component) {
+      const auto lacks_bits = [](int lowest_known) { return lowest_known != 0; };
+      if (jpeg_.progressive_mode != 0 ? std::ranges::none_of(jpeg_.coef_bits[component], lacks_bits)
+                                      : jpeg_.comp_info[component].quant_table != nullptr)
+        continue;
+      std::snprintf(message_.data(), JMSG_LENGTH_MAX, "it is cut short after scan %d",
+                    jpeg_.input_scan_number);
+      std::longjmp(failed_, 1);
+    }
+  }
+
   // The library can neither scale nor crop a lossless image, and has no call that tells one. Its
   // scans name a predictor where others name their first coefficient, 0.
   bool MayBeLossless() const { return jpeg_.progressive_mode == 0 && jpeg_.Ss != 0; }
@@ -119,6 +132,7 @@ class JpegDecoder {
     jpeg_.scale_denom = part.reduction;
     if (jpeg_.out_color_space == JCS_RGB) jpeg_.out_color_space = JCS_EXT_RGBX;
     jpeg_start_decompress(&jpeg_);
+    if (!only_whole) RequireAllScans();
     patch_.rows = only_whole ? Range{0, jpeg_.output_height} : part.rows;
     patch_.columns = only_whole ? Range{0, jpeg_.output_width} : Crop(part.columns);
     // NOLINTNEXTLINE(modernize-avoid-c-arrays)

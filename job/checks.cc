@@ -112,7 +112,8 @@ absl::Status CheckStoreAndDevice(const Job& job) {
     return BadInput("--device must be auto, cpu or cuda, not ", Quoted(job.device()));
   }
   if (job.device() == "cpu" && (!job.gpus().empty() || job.fast_math()))
-    return BadInput("--gpus and --fast_math do not go with --device=cpu");
+    return BadInput(job.gpus().empty() ? "--fast_math" : "--gpus",
+                    " does not go with --device=cpu");
   if (std::ssize(std::set(job.gpus().begin(), job.gpus().end())) < job.gpus_size())
     return BadInput("--gpus names a GPU twice");
   if (job.dtype() != "float32" && job.dtype() != "tf32")

@@ -241,7 +241,8 @@ std::vector<std::string> FlagsOfFile(std::string_view path) {
   return names;
 }
 
-std::string FlagHelp(const std::vector<std::string>& names) {
+std::string FlagHelp(const std::vector<std::string>& names,
+                     const std::map<std::string, std::string>& meanings) {
   constexpr size_t kColumns = 100;
   std::string help;
   for (const std::string& name : names) {
@@ -250,7 +251,8 @@ std::string FlagHelp(const std::vector<std::string>& names) {
     const bool is_real = flag.type == "double" && absl::SimpleAtod(flag.default_value, &number);
     absl::StrAppend(&help, "  --", name, "=", is_real ? NumberText(number) : flag.default_value);
     size_t column = kColumns;
-    for (const std::string_view word : absl::StrSplit(flag.description, ' ')) {
+    const std::string& meaning = meanings.contains(name) ? meanings.at(name) : flag.description;
+    for (const std::string_view word : absl::StrSplit(meaning, ' ')) {
       if (column + word.size() >= kColumns) {
         help += "\n     ";
         column = 5;

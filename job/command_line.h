@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -38,6 +39,8 @@ bool WasGiven(const std::string& flag);
 // The names of the flags that the source file `path` defines.
 std::vector<std::string> FlagsOfFile(std::string_view path);
 
-std::string FlagHelp(const std::vector<std::string>& names);
+// `meanings` replace the descriptions of the flags that they name.
+std::string FlagHelp(const std::vector<std::string>& names,
+                     const std::map<std::string, std::string>& meanings = {});
 
 }  // namespace lockstep

@@ -164,6 +164,16 @@ def test_a_cut_below_the_crop_is_an_error_that_names_the_record(launch, progress
     assert "Premature end of JPEG file" in job.last_line
 
 
+@pytest.mark.parametrize("scans", [1, 5, 9])
+def test_a_cut_between_scans_is_an_error_even_with_an_end_marker(launch, scans):
+    files = [jpeg(photo(32, 32), progressive=True)] * 100
+    files[3] = b"\xff\xda".join(files[3].split(b"\xff\xda")[: scans + 1]) + b"\xff\xd9"
+    write_rec(launch.folder / "a.rec", files)
+    job = launch("--data_train=a.rec", expect=2)
+    assert "a.rec: record 3 at offset" in job.last_line
+    assert f"cut short after scan {scans}" in job.last_line
+
+
 def test_a_run_on_images_that_the_release_began_resumes(tmp_path):
     shutil.copytree(RELEASED_RUN, tmp_path, dirs_exist_ok=True)
     shutil.copytree(tmp_path / "run", tmp_path / "other")

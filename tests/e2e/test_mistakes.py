@@ -123,7 +123,14 @@ def test_users_text_stays_text_in_the_log(launch):
     assert r"a\nb\x1b[31m%s" in launch.refused("--data_train=a\nb\x1b[31m%s")
 
 
+@pytest.mark.parametrize("flag", ["--gpus=0", "--fast_math"])
+def test_a_flag_for_gpus_on_the_cpu_is_named_alone(launch, flag):
+    assert f"error: {flag.partition('=')[0]} does not go with --device=cpu" in launch.refused("--device=cpu", flag)
+
+
 def test_help():
     assert "lockstep status" in lockstep("--help")
     assert "--global_batch_size" in lockstep("launch", "--help")
+    for command in ("predict", "pack"):
+        assert "The run's folder" not in lockstep(command, "--help")
     assert "did you mean 'launch'" in lockstep("lanch", expect=2)

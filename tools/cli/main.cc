@@ -27,6 +27,7 @@ struct Subcommand {
   std::string purpose;
   absl::StatusOr<int> (*run)(const CommandLine&);
   Names flags;
+  std::map<std::string, std::string> meanings;  // Of flags that `launch` uses otherwise.
 };
 
 absl::StatusOr<int> LaunchCommand(const CommandLine& line) {
@@ -112,14 +113,18 @@ std::vector<Subcommand> Subcommands() {
       {"eval", "--model=MODEL --init_from=WEIGHTS --data_val=DATA",
        "Print a trained model's metrics as one JSON line.", EvalCommand,
        Joined({model, {"data_val", "label_val", "data_val_idx"}, running, data})},
-      {"predict", "--model=MODEL --init_from=WEIGHTS --data=DATA --out=FILE.npy",
-       "Write a trained model's outputs.", PredictCommand,
-       Joined({model, {"data", "out", "output"}, running, data})},
+      {"predict",
+       "--model=MODEL --init_from=WEIGHTS --data=DATA --out=FILE.npy",
+       "Write a trained model's outputs.",
+       PredictCommand,
+       Joined({model, {"data", "out", "output"}, running, data}),
+       {{"out", "The .npy file to write."}}},
       {"pack",
        "FOLDER_OR_LST OUT.rec",
        "Write images to a .rec file and its .idx.",
        PackCommand,
-       {"out", "root", "skip_damaged"}},
+       {"out", "root", "skip_damaged"},
+       {{"out", "The .rec file to write, in place of OUT.rec."}}},
       {"selftest",
        "[--device=cuda] [--dtype=tf32] [--shapes=real]",
        "Hold every layer on this host's device against the reference kernels, and time it.",
@@ -146,7 +151,7 @@ absl::StatusOr<int> RunSubcommand(const Subcommand& command, std::span<const std
       ParseCommandLine(words, command.flags, /*stop_at_first_word=*/command.name == "launch"));
   if (!line.help) return command.run(line);
   std::printf("lockstep %s %s\n\n%s\n\n%s", command.name.c_str(), command.arguments.c_str(),
-              command.purpose.c_str(), FlagHelp(command.flags).c_str());
+              command.purpose.c_str(), FlagHelp(command.flags, command.meanings).c_str());
   return 0;
 }
 
