@@ -18,8 +18,7 @@ constexpr absl::Duration kTimeToExit = absl::Seconds(3);
 // From their start, for programs to import Lockstep or begin with torch.distributed.
 constexpr absl::Duration kTimeToShowKind = absl::Seconds(10);
 constexpr std::string_view kWhatFrameworksNeed =
-    "On CPUs, Accelerate needs cpu=True, Hugging Face's Trainer use_cpu=True, and Lightning "
-    "strategy=\"ddp\" and devices=";
+    "On CPUs, Accelerate needs cpu=True, and Hugging Face's Trainer use_cpu=True";
 
 const auto& ProgramRanks(const Roster& roster) {
   return roster.Find(proto::LAUNCHER, 0)->registration.program_ranks();
@@ -44,10 +43,13 @@ bool Programs::are_watched() const {
 bool Programs::UsesLockstep() const { return imports_lockstep_ || joined_at_ != kNever; }
 
 bool Programs::UsesDistributed() const {
-  return std::ranges::any_of(programs_, &Program::has_begun_init) ||
-         std::ranges::any_of(context_.roster.workers(), [](const Member& worker) {
-           return worker.ready && worker.ready->kind() == proto::Ready::COLLECTIVES;
-         });
+  return std::ranges::any_of(programs_, &Program::has_begun_init) || UsesOwnBackEnd();
+}
+
+bool Programs::UsesOwnBackEnd() const {
+  return std::ranges::any_of(context_.roster.workers(), [](const Member& worker) {
+    return worker.ready && worker.ready->kind() == proto::Ready::COLLECTIVES;
+  });
 }
 
 bool Programs::AreRanks() const {
@@ -102,11 +104,7 @@ void Programs::OnNote(const Member& worker, const ProgramNote& note) {
       has_peers_ = true;
       break;
     case ProgramNote::SEES_ONE_PROCESS:
-      if (!std::exchange(program.sees_one_process, true) && has_peers_ && AreRanks() &&
-          std::ranges::all_of(programs_, &Program::sees_one_process))
-        context_.Warn("the ", programs_.size(),
-                      " workers are independent copies: Accelerate sees one process in each. ",
-                      kWhatFrameworksNeed);
+      program.sees_one_process = true;
       break;
     case ProgramNote::RAISED:
       program.raised_at = std::min(program.raised_at, now);
@@ -171,6 +169,22 @@ bool Programs::PassOn(const proto::Outcome& interruption) {
 
 bool Programs::is_failing() const { return failing_since_ != kNever; }
 
+// Under torchrun such a script runs to its end, so it does here. But one that names Lockstep's back
+// end was written to train together.
+void Programs::CheckAccelerate() {
+  if (!has_peers_ || !AreRanks() || !std::ranges::all_of(programs_, &Program::sees_one_process))
+    return;
+  const std::string finding =
+      absl::StrCat("the ", programs_.size(),
+                   " workers are independent copies: Accelerate sees one process in each. ",
+                   kWhatFrameworksNeed);
+  if (UsesOwnBackEnd()) {
+    context_.End(kExitBadInput, finding);
+  } else if (!std::exchange(ignore_their_group_, true)) {
+    context_.Warn(finding);
+  }
+}
+
 void Programs::CheckWaits() {
   std::vector<int> waiting;
   std::vector<int> gone;
@@ -193,7 +207,10 @@ void Programs::CheckWaits() {
 }
 
 std::optional<proto::Outcome> Programs::Verdict() {
-  if (are_watched() && !is_failing()) CheckWaits();
+  if (are_watched() && !is_failing() && !context_.outcome) {
+    CheckAccelerate();
+    CheckWaits();
+  }
   if (interruption_ && (is_failing() || std::ranges::none_of(programs_, &Program::is_running)))
     return interruption_;
   if (!is_failing() || context_.now < failing_since_ + kTimeForNews) return std::nullopt;
@@ -234,23 +251,26 @@ proto::Outcome Programs::Account(const Member& worker) const {
 void Programs::OnRestart() {
   programs_.assign(programs_.size(), {});
   started_at_ = context_.now;
-  imports_lockstep_ = has_peers_ = false;
+  imports_lockstep_ = has_peers_ = ignore_their_group_ = false;
   joined_at_ = failing_since_ = kNever;
   common_failure_.reset();
   ++restarts_;
 }
 
-void Programs::WarnOfIndependentCopies() const {
-  if (!are_watched() || programs_.size() < 2 || has_peers_ || joined_at_ != kNever) return;
+bool Programs::WarnOfIndependentCopies() const {
+  if (!are_watched() || programs_.size() < 2 || has_peers_ || joined_at_ != kNever)
+    return ignore_their_group_;
   if (std::ranges::all_of(programs_, &Program::is_python)) {
     context_.Warn("the ", programs_.size(),
                   " workers were independent copies: none used Lockstep or torch.distributed. ",
-                  kWhatFrameworksNeed);
+                  kWhatFrameworksNeed,
+                  "; Lightning needs strategy=\"ddp\", with a host's workers as its devices");
   } else {
     context_.Warn("the ", programs_.size(),
                   " workers were independent copies, as far as can be told: none used Lockstep, "
                   "and none was seen to use torch.distributed");
   }
+  return true;
 }
 
 void Programs::AddToStatus(proto::JobStatus& status) const {

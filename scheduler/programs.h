@@ -51,7 +51,8 @@ class Programs {
   std::optional<proto::Outcome> Verdict();
   void OnRestart();
 
-  void WarnOfIndependentCopies() const;
+  // At the end. Returns whether they were.
+  bool WarnOfIndependentCopies() const;
   void AddToStatus(proto::JobStatus& status) const;
 
  private:
@@ -73,8 +74,10 @@ class Programs {
 
   bool UsesLockstep() const;
   bool UsesDistributed() const;
+  bool UsesOwnBackEnd() const;
   bool AreAllFailuresEarlyKills() const;
   int RankOf(const Member& worker) const;
+  void CheckAccelerate();
   void CheckWaits();
   proto::Outcome Account(const Member& worker) const;
 
@@ -83,6 +86,7 @@ class Programs {
   absl::Time started_at_;
   bool imports_lockstep_ = false;
   bool has_peers_ = false;
+  bool ignore_their_group_ = false;  // As Accelerate does without cpu=True.
   absl::Time joined_at_ = absl::InfiniteFuture();
   absl::Time failing_since_ = absl::InfiniteFuture();
   std::optional<std::pair<absl::Time, proto::Outcome>> common_failure_;

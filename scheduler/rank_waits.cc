@@ -93,7 +93,14 @@ std::optional<std::string> RankWaits::Problem(absl::Duration limit) const {
                           timeout == limit ? " (--step_timeout)" : " (the group's timeout)");
   }
   std::vector<std::string> texts;
-  for (const Wait* wait : Deadlocked()) texts.push_back(WaitText(*wait->group, wait->absent));
+  std::map<std::vector<int>, uint64_t> first_with;  // The first group that has these ranks.
+  for (const Wait* wait : Deadlocked()) {
+    const Group& group = *wait->group;
+    const std::vector<int> ranks(group.ranks().begin(), group.ranks().end());
+    const bool is_first = first_with.try_emplace(ranks, group.id()).first->second == group.id();
+    texts.push_back(absl::StrCat(WaitText(group, wait->absent), " (in ", is_first ? "a" : "another",
+                                 " group of ", RankNames(ranks), ")"));
+  }
   if (texts.empty()) return std::nullopt;
   return "the ranks wait for one another, in different groups: " + ListOfNames(texts);
 }

@@ -76,8 +76,8 @@ void Startup::OnGone(const Member& /*node*/, std::optional<std::string> account)
 absl::Status Startup::Advance() {
   if (std::ranges::none_of(context_.roster.workers(), &Member::is_live) &&
       std::ranges::all_of(context_.roster.servers(), &Member::is_present)) {
-    programs_.WarnOfIndependentCopies();
-    context_.End(0, "every worker's program has exited with status 0");
+    context_.End(0, "every worker's program has exited with status 0",
+                 programs_.WarnOfIndependentCopies() ? ", but each ran by itself" : "");
   }
   return absl::OkStatus();
 }

@@ -68,7 +68,8 @@ MISTAKES = {
         groups = [dist.new_group(), dist.new_group()]
         dist.barrier(groups[rank])
         """,
-        "wait for one another, in different groups: rank 0 waits in barrier at script0.py:9 for rank 1 and rank 1 w",
+        r"in different groups: rank 0 waits in barrier at script0.py:9 for rank 1 \(in a group of ranks 0 and 1\) and "
+        r"rank 1 waits .* \(in another group of ranks 0 and 1\)",
     ),
     "a group's timeout": (
         """
@@ -115,6 +116,17 @@ def test_a_mistake_ends_the_job_with_its_cause(launch, mistake):
     assert re.search(cause, job.last_line), job.log
     assert time.time() - (launch.folder / "begun").stat().st_mtime < 10
     assert job.log.count("Traceback") == mistake.startswith("an exception")
+
+
+def test_polling_a_call_that_has_failed_raises(launch):
+    body = """
+        work = dist.all_reduce(torch.ones(2 + rank), async_op=True)
+        while not work.is_completed():
+            pass
+        open("went on", "w").close()
+    """
+    assert "different calls" in ranks(launch, body, expect=1).last_line
+    assert not (launch.folder / "went on").exists()
 
 
 def test_ddps_features_give_gloos_weights(launch):

@@ -181,6 +181,17 @@ def test_independent_copies_get_a_warning(launch):
     assert "independent copies" in ranks(launch, alone, "-n", 2).log
     forgetful = script(launch, "import accelerate; accelerate.Accelerator()", "-n", 2, env={"CUDA_VISIBLE_DEVICES": ""})
     assert forgetful.log.count("independent copies: Accelerate sees one process") == 1
+    assert forgetful.last_line.endswith("but each ran by itself")
+
+
+def test_accelerate_that_ignores_a_group_on_the_lockstep_back_end_fails_the_job(launch):
+    program = """
+        import accelerate, lockstep.torch, torch
+        torch.distributed.init_process_group("lockstep")
+        accelerate.Accelerator()
+    """
+    job = script(launch, program, "-n", 2, expect=2, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "Accelerate needs cpu=True" in job.last_line
 
 
 def test_the_users_own_sitecustomize_still_runs(launch):

@@ -94,7 +94,10 @@ class Work(dist.Work):
         return self.tensors
 
     def is_completed(self) -> bool:
-        return self.is_done
+        """Raises for a call that has failed, or a script that polls would go on with values that were never summed."""
+        is_done = self.is_done
+        self._outcome()
+        return is_done
 
     def is_success(self) -> bool:
         return self.error is None
