@@ -63,6 +63,11 @@ void Console::Print(Stream stream, std::string line) {
   if (!progress_.empty()) Enqueue(Stream::kOut, progress_);
 }
 
+bool Console::is_idle() const {
+  const std::scoped_lock lock(queue_->mutex);
+  return queue_->bytes == 0;
+}
+
 void Console::SetProgress(std::string line) {
   if (!is_terminal_) return;
   // A wrapped line cannot be cleared. In UTF-8, bytes of the form 10xxxxxx take no column.

@@ -21,6 +21,7 @@ class Console {
   ~Console();  // Waits a few seconds at most for the reader to take what is queued.
 
   void Print(Stream stream, std::string line);
+  bool is_idle() const;  // It has written all that it was given.
 
   // Shown on a terminal only. An empty line removes it.
   void SetProgress(std::string line);

@@ -12,6 +12,7 @@
 #include "absl/strings/strip.h"
 #include "base/text.h"
 #include "job/run_folder.h"
+#include "protocol/starting_weights.h"
 
 namespace lockstep {
 namespace {
@@ -68,10 +69,38 @@ std::string Damage(const std::string& folder, const absl::Status& status) {
   return absl::StrCat("the checkpoint ", folder, " is damaged (", status.message(), ")");
 }
 
+absl::StatusOr<StoredTensors> StartingWeightsOf(const Checkpoint& checkpoint) {
+  const proto::Job& job = checkpoint.manifest.job();
+  ASSIGN_OR_RETURN(StoredTensors tensors, ReadWeightsFile(job.init_from()));
+  if (WrittenAt(job.init_from()) != checkpoint.init_from_written_at)
+    return Failure(job.init_from(), " has changed since the job began");
+  RETURN_IF_ERROR(
+      FitWeights(checkpoint.manifest.tensors(), job.num_classes() > 0, tensors).status());
+  return tensors;
+}
+
+absl::StatusOr<StoredTensors> TensorsOf(const proto::Manifest& manifest,
+                                        const std::string& run_folder, FileSystem& files) {
+  const std::string path = CheckpointPath(run_folder, manifest.step());
+  const std::string folder = files.Exists(path) ? path : absl::StrCat(path, kReplacedSuffix);
+  const absl::StatusOr<Checkpoint> found = WithRetries([&] { return Open(files, folder); });
+  if (!found.ok()) return Failure(Damage(path, found.status()));
+  if (!std::ranges::equal(found->manifest.files(), manifest.files(), {},
+                          &proto::Manifest::File::crc32c, &proto::Manifest::File::crc32c))
+    return Failure("the checkpoint ", path, " has changed");
+  return found->tensors;
+}
+
 // One of a later format is not damaged, and must not be passed over.
 bool IsTooNew(const absl::Status& status) { return absl::IsUnimplemented(status); }
 
 }  // namespace
+
+int64_t WrittenAt(const std::string& path) {
+  std::error_code error;
+  const std::filesystem::file_time_type time = std::filesystem::last_write_time(path, error);
+  return error ? 0 : time.time_since_epoch().count();
+}
 
 std::string CheckpointPath(const std::string& run_folder, int64_t step) {
   return absl::StrFormat("%s/%s%09d", CheckpointsFolder(run_folder), kCheckpointPrefix, step);
@@ -161,6 +190,26 @@ FoundCheckpoint OpenLatestCheckpoint(const std::string& run_folder, FileSystem& 
                     found.checkpoint->manifest.step(), " is used");
   }
   return found;
+}
+
+bool LacksBytes(const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.tensors, [](const auto& named) {
+    return std::ssize(named.second.bytes) < named.second.size_bytes();
+  });
+}
+
+absl::StatusOr<StoredTensors> MapAgain(const Checkpoint& checkpoint, const std::string& run_folder,
+                                       FileSystem& files) {
+  const proto::Manifest& manifest = checkpoint.manifest;
+  ASSIGN_OR_RETURN(StoredTensors found, manifest.files().empty()
+                                            ? StartingWeightsOf(checkpoint)
+                                            : TensorsOf(manifest, run_folder, files));
+  StoredTensors tensors = checkpoint.tensors;
+  for (auto& [name, tensor] : tensors) {
+    if (tensor.bytes.empty()) tensor.bytes = found[name].bytes;
+    if (std::ssize(tensor.bytes) != tensor.size_bytes()) return Failure(name, " has changed");
+  }
+  return tensors;
 }
 
 absl::StatusOr<proto::Manifest> LatestManifest(const std::string& run_folder) {

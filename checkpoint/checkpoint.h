@@ -20,7 +20,15 @@ inline constexpr std::string_view kReplacedSuffix = ".replaced";
 struct Checkpoint {
   proto::Manifest manifest;
   StoredTensors tensors;  // Weights and moments. They point into mapped files.
+  // If the manifest has no files and the tensors are those of its --init_from: that file's time.
+  int64_t init_from_written_at = 0;
 };
+
+// Whether its tensors have only their shapes and types, as in a scheduler that has taken over.
+bool LacksBytes(const Checkpoint& checkpoint);
+// Returns them with their bytes. Fails unless the files are still the same.
+absl::StatusOr<StoredTensors> MapAgain(const Checkpoint& checkpoint, const std::string& run_folder,
+                                       FileSystem& files);
 
 struct FoundCheckpoint {
   absl::StatusOr<Checkpoint> checkpoint;
@@ -33,6 +41,9 @@ FoundCheckpoint OpenLatestCheckpoint(const std::string& run_folder,
 
 // The newest manifest that is whole. It changes nothing, and does not check the other files.
 absl::StatusOr<proto::Manifest> LatestManifest(const std::string& run_folder);
+
+// When a file was last written, or 0 if it is not there.
+int64_t WrittenAt(const std::string& path);
 
 std::string CheckpointPath(const std::string& run_folder, int64_t step);
 // The paths of a run's checkpoints, the newest first.

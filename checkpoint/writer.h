@@ -10,6 +10,8 @@ namespace lockstep {
 class CheckpointWriter {
  public:
   struct Outcome {
+    void Serialize(auto& snapshot) { snapshot(checkpoint, model, manifest); }
+
     absl::Status checkpoint;
     absl::Status model;        // Of the run's model.safetensors, if that was asked for.
     proto::Manifest manifest;  // With its files.

@@ -56,7 +56,8 @@ absl::Status JobConnections::Leave() {
   Tell(message);
   message.set_leaving(true);
   Tell(message);
-  const std::optional<proto::Outcome> outcome = AwaitEnd(NodeTimeout(welcome().job()));
+  const std::optional<proto::Outcome> outcome =
+      AwaitEnd(NodeTimeout(welcome().job()) + kTimeForTakeover);
   if (!outcome) return Failure("the scheduler did not answer this worker's leave");
   return outcome->exit_status() == 0 ? absl::OkStatus() : Failure(outcome->reason());
 }

@@ -6,8 +6,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "base/host.h"
@@ -106,6 +108,16 @@ bool HoldsCheckpoint(const std::string& folder) {
     if (entry.path().filename().string().starts_with(kCheckpointPrefix)) return true;
   }
   return false;
+}
+
+void LogCount::Add(std::string_view line) {
+  constexpr std::string_view kTime = "00:00:00 ";
+  const auto fits = [](char c, char like) {
+    return like == '0' ? absl::ascii_isdigit(c) : c == like;
+  };
+  if (!std::ranges::equal(line.substr(0, kTime.size()), kTime, fits)) return;
+  line.remove_prefix(kTime.size());
+  ++(line.starts_with("warning: ") || line.starts_with("error: ") ? problems : notes);
 }
 
 std::string_view NameOf(JobState state) {

@@ -53,6 +53,16 @@ inline absl::Duration TimeForLastWrites(int exit_status) {
   return absl::Seconds(exit_status == 0 ? 60 : 5);
 }
 
+// Counts the scheduler's lines in a log, so that one which takes over knows where to go on. The two
+// kinds go to different streams, and so may overtake each other.
+struct LogCount {
+  void Add(std::string_view line);  // A line that does not begin with a time is not the log's.
+  void Serialize(auto& snapshot) { snapshot(notes, problems); }
+
+  int64_t notes = 0;
+  int64_t problems = 0;  // Warnings and errors.
+};
+
 // What a job is doing. Its status holds the name.
 enum class JobState : uint8_t {
   kStarting,

@@ -19,6 +19,12 @@ cc_library(
 )
 
 cc_library(
+    name = "session",
+    hdrs = ["session.h"],
+    deps = ["//base"],
+)
+
+cc_library(
     name = "net",
     srcs = [
         "address.cc",
@@ -33,7 +39,6 @@ cc_library(
         "address.h",
         "local_socket.h",
         "secret.h",
-        "session.h",
         "shared_memory.h",
         "shortcut.h",
         "socket.h",
@@ -41,6 +46,7 @@ cc_library(
     ],
     deps = [
         ":protocol",
+        ":session",
         "//base",
         "@conda//:abseil",
         "@conda//:glog",

@@ -5,7 +5,10 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <string>
 #include <vector>
+
+#include "base/bytes.h"
 
 namespace lockstep {
 
@@ -16,6 +19,22 @@ struct Stamp {
 
   uint64_t number = kReceipt;  // Messages count from 1.
   uint64_t received = 0;       // The sender has all of the other end's messages up to this one.
+};
+
+// A message as sockets carry it.
+struct Envelope {
+  void Serialize(auto& snapshot) { snapshot(header, payload); }
+
+  std::string header;
+  Bytes payload;
+};
+
+struct Frame {
+  void Serialize(auto& snapshot) { snapshot(peer, stamp.number, stamp.received, body); }
+
+  std::string peer;  // On a listening socket: the connection.
+  Stamp stamp;
+  Envelope body;
 };
 
 // One end of a conversation that outlasts its connections. Each message arrives once and in order,
@@ -58,6 +77,10 @@ class Session {
     // Receipts mostly ride on the answers.
     if (received_ - reported_ > std::min<size_t>(64, limit_ / 4)) Put(Stamp::kReceipt, {}, wire);
     return due;
+  }
+
+  void Serialize(auto& snapshot) {
+    snapshot(limit_, kept_, confirmed_, early_, received_, reported_);
   }
 
  private:

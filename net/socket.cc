@@ -14,7 +14,6 @@
 #include "base/clock.h"
 #include "net/address.h"
 #include "net/secret.h"
-#include "net/session.h"
 
 namespace lockstep {
 namespace {
@@ -30,7 +29,7 @@ int Milliseconds(absl::Duration duration) {
 }
 
 // The C calls are used for traffic because they report by errno, and are retried after a signal.
-int SendFrame(zmq::socket_t& socket, zmq::message_t frame, bool more) {
+int SendPart(zmq::socket_t& socket, zmq::message_t frame, bool more) {
   while (zmq_msg_send(frame.handle(), socket.handle(), ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0)) <
          0) {
     if (errno != EINTR) return errno;
@@ -39,8 +38,8 @@ int SendFrame(zmq::socket_t& socket, zmq::message_t frame, bool more) {
 }
 
 // Keeps the first `keep` frames of the next message, and returns how many it had.
-size_t ReceiveFrames(zmq::socket_t& socket, std::span<zmq::message_t> keep,
-                     int flags = ZMQ_DONTWAIT) {
+size_t ReceiveParts(zmq::socket_t& socket, std::span<zmq::message_t> keep,
+                    int flags = ZMQ_DONTWAIT) {
   zmq::message_t surplus;
   for (size_t count = 0;;) {
     zmq::message_t& frame = count < keep.size() ? keep[count] : surplus;
@@ -57,7 +56,7 @@ size_t ReceiveFrames(zmq::socket_t& socket, std::span<zmq::message_t> keep,
 void AnswerZapRequests(zmq::socket_t socket, const Keys& keys) {
   enum : uint8_t { kVersion, kRequestId, kMechanism = 5, kKeyOrUser, kPassword, kFrames };
   std::array<zmq::message_t, kFrames> request;
-  while (ReceiveFrames(socket, request, /*flags=*/0) > 0) {  // Until the context shuts down.
+  while (ReceiveParts(socket, request, /*flags=*/0) > 0) {  // Until the context shuts down.
     const bool admitted =
         request[kMechanism].to_string_view() == "CURVE"
             ? SecretsEqual(request[kKeyOrUser].to_string_view(), keys.caller_public)
@@ -70,7 +69,7 @@ void AnswerZapRequests(zmq::socket_t socket, const Keys& keys) {
                                                    "",
                                                    ""};
     for (size_t i = 0; i < reply.size(); ++i)
-      SendFrame(socket, zmq::message_t(reply[i]), i + 1 < reply.size());
+      SendPart(socket, zmq::message_t(reply[i]), i + 1 < reply.size());
   }
 }
 
@@ -82,13 +81,8 @@ Bytes PayloadOf(zmq::message_t frame) {
   return Bytes::Own(std::vector<char>(bytes, bytes + owner->size()));
 }
 
-struct Body {
-  std::string header;
-  Bytes payload;
-};
-
 struct Peer {
-  Session<Body> session;
+  Session<Envelope> session;
   absl::Time away_since = absl::InfiniteFuture();
 };
 
@@ -153,7 +147,7 @@ struct Socket::State {
 
   void CountEvents() {
     std::array<zmq::message_t, 1> event;
-    while (ReceiveFrames(events, event) > 0) {
+    while (ReceiveParts(events, event) > 0) {
       const auto kind = LoadUnaligned<uint16_t>(event[0].data<char>());
       if (kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
         ++counts.handshakes;
@@ -171,41 +165,51 @@ struct Socket::State {
   Peer& PeerNamed(std::string_view name) {
     auto entry = peers.find(name);
     if (entry == peers.end())
-      entry = peers.emplace(name, Peer{Session<Body>(queue_messages)}).first;
+      entry = peers.emplace(name, Peer{Session<Envelope>(queue_messages)}).first;
     return entry->second;
   }
 
-  Session<Body>::Wire WireTo(std::string_view name) {
-    return [this, name](Stamp stamp, const Body& body) {
-      zmq::message_t frame(sizeof stamp + body.header.size());
-      std::memcpy(frame.data(), &stamp, sizeof stamp);
-      body.header.copy(frame.data<char>() + sizeof stamp, body.header.size());
-      // ZeroMQ takes or refuses a message at its first frame.
-      int error = listens ? SendFrame(socket, zmq::message_t(name), /*more=*/true) : 0;
-      if (error == 0) error = SendFrame(socket, std::move(frame), !body.payload.empty());
-      if (error == 0 && !body.payload.empty())
-        SendFrame(socket, FrameOf(body.payload), /*more=*/false);
+  bool Put(std::string_view name, Stamp stamp, const Envelope& body) {
+    zmq::message_t frame(sizeof stamp + body.header.size());
+    std::memcpy(frame.data(), &stamp, sizeof stamp);
+    body.header.copy(frame.data<char>() + sizeof stamp, body.header.size());
+    // ZeroMQ takes or refuses a message at its first frame.
+    int error = listens ? SendPart(socket, zmq::message_t(name), /*more=*/true) : 0;
+    if (error == 0) error = SendPart(socket, std::move(frame), !body.payload.empty());
+    if (error == 0 && !body.payload.empty())
+      SendPart(socket, FrameOf(body.payload), /*more=*/false);
+    return error == 0;
+  }
+
+  Session<Envelope>::Wire WireTo(std::string_view name) {
+    return [this, name](Stamp stamp, const Envelope& body) {
       absl::Time& away_since = PeerNamed(name).away_since;
-      away_since = error == 0 ? absl::InfiniteFuture() : std::min(away_since, MonotonicNow());
+      away_since =
+          Put(name, stamp, body) ? absl::InfiniteFuture() : std::min(away_since, MonotonicNow());
     };
+  }
+
+  std::optional<Frame> Take() {
+    const size_t first = listens ? 1 : 0;
+    std::array<zmq::message_t, 3> frames;
+    while (const size_t count = ReceiveParts(socket, frames)) {
+      if (count > first && count <= first + 2 && frames[first].size() >= sizeof(Stamp))
+        return Frame{listens ? frames[0].to_string() : "",
+                     LoadUnaligned<Stamp>(frames[first].data<char>()),
+                     {std::string(frames[first].to_string_view().substr(sizeof(Stamp))),
+                      count == first + 2 ? PayloadOf(std::move(frames[first + 1])) : Bytes()}};
+      ++counts.malformed;
+    }
+    return std::nullopt;
   }
 
   // Gives the next message on the wire to its session. Returns false if there is none.
   bool TakeFromWire() {
-    const size_t first = listens ? 1 : 0;
-    std::array<zmq::message_t, 3> frames;
-    const size_t count = ReceiveFrames(socket, frames);
-    if (count == 0) return false;
-    if (count <= first || count > first + 2 || frames[first].size() < sizeof(Stamp)) {
-      ++counts.malformed;
-      return true;
-    }
-    const std::string_view name = listens ? frames[0].to_string_view() : "";
-    const auto stamp = LoadUnaligned<Stamp>(frames[first].data<char>());
+    std::optional<Frame> frame = Take();
+    if (!frame) return false;
+    auto& [name, stamp, body] = *frame;
     if (stamp.received > 0 && !peers.contains(name)) return true;  // Forgotten, or another's.
-    Body body = {std::string(frames[first].to_string_view().substr(sizeof stamp)),
-                 count == first + 2 ? PayloadOf(std::move(frames[first + 1])) : Bytes()};
-    for (Body& due : PeerNamed(name).session.Take(stamp, std::move(body), WireTo(name)))
+    for (Envelope& due : PeerNamed(name).session.Take(stamp, std::move(body), WireTo(name)))
       arrived.emplace_back(name, std::move(due));
     return true;
   }
@@ -218,7 +222,7 @@ struct Socket::State {
   Counts counts;
   absl::Time closed_at = absl::InfiniteFuture();
   std::map<std::string, Peer, std::less<>> peers;
-  std::deque<std::pair<std::string, Body>> arrived;
+  std::deque<std::pair<std::string, Envelope>> arrived;
 };
 
 absl::StatusOr<Socket> Socket::Listen(Network& network, const std::string& address, int port,
@@ -304,6 +308,12 @@ std::optional<Packet> Socket::Receive(google::protobuf::MessageLite& header) {
 }
 
 void Socket::Forget(const std::string& peer) { state_->peers.erase(peer); }
+
+bool Socket::SendFrame(const Frame& frame) {
+  return state_->Put(frame.peer, frame.stamp, frame.body);
+}
+
+std::optional<Frame> Socket::ReceiveFrame() { return state_->Take(); }
 
 absl::Duration Socket::TimeClosed() {
   state_->CountEvents();

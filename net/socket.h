@@ -18,6 +18,7 @@
 #include "absl/time/time.h"
 #include "base/bytes.h"
 #include "base/status.h"
+#include "net/session.h"
 
 namespace lockstep {
 
@@ -84,6 +85,11 @@ class Socket {
 
   // On a listening socket: drops what is kept for `peer`, and whatever it sends from now on.
   void Forget(const std::string& peer);
+
+  // In place of those three, for an owner that keeps the sessions itself. SendFrame returns false
+  // if the peer is not connected.
+  bool SendFrame(const Frame& frame);
+  std::optional<Frame> ReceiveFrame();
 
   const Counts& counts();
   // On a connecting socket: how long the connection has been closed, or zero.

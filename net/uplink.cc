@@ -14,11 +14,24 @@ absl::StatusOr<std::string> ListeningAddress(const std::string& host, int port,
   return FirstReachable(addresses, port, timeout);
 }
 
+std::string_view NameOf(Uplink::Head head) {
+  return head == Uplink::Head::kScheduler ? "the scheduler" : "the scheduler's host";
+}
+
 }  // namespace
 
-absl::StatusOr<Uplink> Uplink::Connect(Network& network, std::string_view name,
-                                       const std::string& host, int port,
-                                       absl::Duration start_timeout,
+absl::StatusOr<Uplink> Uplink::Begin(Network& network, Head head, const std::string& host,
+                                     const std::string& address, int port,
+                                     absl::Duration silence_timeout) {
+  SocketOptions options;
+  if (head == Head::kScheduler) options.queue_messages = kSchedulerQueueMessages;
+  ASSIGN_OR_RETURN(Socket socket, Socket::Connect(network, address, port, options));
+  return Uplink(std::move(socket), head, absl::StrCat(NameOf(head), " at ", Endpoint(host, port)),
+                address, silence_timeout);
+}
+
+absl::StatusOr<Uplink> Uplink::Connect(Network& network, Head head, const std::string& host,
+                                       int port, absl::Duration start_timeout,
                                        absl::Duration silence_timeout) {
   constexpr absl::Duration kAttemptTime = absl::Seconds(5);
   const absl::Time deadline = MonotonicNow() + start_timeout;
@@ -31,14 +44,12 @@ absl::StatusOr<Uplink> Uplink::Connect(Network& network, std::string_view name,
     address = ListeningAddress(host, port, std::min(start_timeout, kAttemptTime));
     if (address.ok()) break;
     if (MonotonicNow() > deadline) {
-      return Failure("could not reach ", name, " within ", DurationText(start_timeout), ": ",
-                     address.status().message());
+      return Failure("could not reach ", NameOf(head), " within ", DurationText(start_timeout),
+                     ": ", address.status().message());
     }
     absl::SleepFor(absl::Milliseconds(200));
   }
-  ASSIGN_OR_RETURN(Socket socket, Socket::Connect(network, *address, port, {}));
-  Uplink link(std::move(socket), absl::StrCat(name, " at ", Endpoint(host, port)), *address,
-              silence_timeout);
+  ASSIGN_OR_RETURN(Uplink link, Begin(network, head, host, *address, port, silence_timeout));
   int64_t refusals_before = 0;
   bool has_greeted = false;
   while (link.socket_.counts().handshakes == 0) {
@@ -58,11 +69,14 @@ absl::StatusOr<Uplink> Uplink::Connect(Network& network, std::string_view name,
   return link;
 }
 
-Uplink::Uplink(Socket socket, std::string name, std::string address, absl::Duration silence_timeout)
+Uplink::Uplink(Socket socket, Head head, std::string name, std::string address,
+               absl::Duration silence_timeout)
     : socket_(std::move(socket)),
+      head_(head),
       name_(std::move(name)),
       address_(std::move(address)),
-      silence_timeout_(silence_timeout) {}
+      silence_timeout_(silence_timeout),
+      last_heard_(MonotonicNow()) {}
 
 std::optional<Packet> Uplink::Receive(google::protobuf::MessageLite& header) {
   std::optional<Packet> packet = socket_.Receive(header);
@@ -71,12 +85,22 @@ std::optional<Packet> Uplink::Receive(google::protobuf::MessageLite& header) {
 }
 
 absl::Status Uplink::Check() {
-  const absl::Time now = MonotonicNow();
-  if (socket_.TimeClosed() > kTimeToReconnect)
-    return Failure(name_, " has gone: its connection closed");
-  if (now > last_heard_ + silence_timeout_)
-    return Failure(name_, " has been silent for ", DurationText(silence_timeout_));
+  const bool is_replaceable = head_ == Head::kScheduler;
+  const absl::Duration more = is_replaceable ? kTimeForTakeover : absl::ZeroDuration();
+  const auto failure = [&](const auto&... what) {
+    return Failure(name_, what...,
+                   is_replaceable ? ", and none has taken over within " + DurationText(more) : "");
+  };
+  if (socket_.TimeClosed() > std::max(kTimeToReconnect, more))
+    return failure(" has gone: its connection closed");
+  if (MonotonicNow() > last_heard_ + silence_timeout_ + more)
+    return failure(" has been silent for ", DurationText(silence_timeout_));
   return absl::OkStatus();
+}
+
+bool Uplink::IsFrozen() {
+  return MonotonicNow() > last_heard_ + silence_timeout_ &&
+         socket_.TimeClosed() == absl::ZeroDuration();
 }
 
 bool Uplink::TakeHeartbeatTurn() {

@@ -11,12 +11,18 @@ namespace lockstep {
 // the scheduler, or an agent's to the launcher. It belongs to one thread.
 class Uplink {
  public:
+  // A scheduler may be replaced, so it gets kTimeForTakeover more, and a longer queue.
+  enum class Head : uint8_t { kLauncher, kScheduler };
+
   // Waits up to `start_timeout` for `host` to resolve and to listen, so that processes may start in
-  // any order. `name`, such as "the scheduler", is for messages.
-  static absl::StatusOr<Uplink> Connect(Network& network, std::string_view name,
-                                        const std::string& host, int port,
-                                        absl::Duration start_timeout,
+  // any order.
+  static absl::StatusOr<Uplink> Connect(Network& network, Head head, const std::string& host,
+                                        int port, absl::Duration start_timeout,
                                         absl::Duration silence_timeout);
+  // Does not wait. `address` is one of those of `host`.
+  static absl::StatusOr<Uplink> Begin(Network& network, Head head, const std::string& host,
+                                      const std::string& address, int port,
+                                      absl::Duration silence_timeout);
 
   // Sets the protocol version, and returns false if the queue is full.
   template <typename Message>
@@ -30,6 +36,8 @@ class Uplink {
   // An error if the other end has refused the secret, hung up or fallen silent. Call it when
   // Receive has just come back empty.
   absl::Status Check();
+  // Whether it has sent nothing for the timeout, though its connection is not closed.
+  bool IsFrozen();
 
   // True once in each interval.
   bool TakeHeartbeatTurn();
@@ -40,9 +48,11 @@ class Uplink {
   Socket& socket() { return socket_; }
 
  private:
-  Uplink(Socket socket, std::string name, std::string address, absl::Duration silence_timeout);
+  Uplink(Socket socket, Head head, std::string name, std::string address,
+         absl::Duration silence_timeout);
 
   Socket socket_;
+  Head head_;
   std::string name_;
   std::string address_;
   absl::Duration silence_timeout_;

@@ -11,8 +11,9 @@
 namespace lockstep {
 
 absl::StatusOr<Uplink> ConnectToScheduler(Network& network, const NodeOptions& options) {
-  return Uplink::Connect(network, "the scheduler", options.scheduler_host, options.scheduler_port,
-                         StartTimeout(options.job), NodeTimeout(options.job));
+  return Uplink::Connect(network, Uplink::Head::kScheduler, options.scheduler_host,
+                         options.scheduler_port, StartTimeout(options.job),
+                         NodeTimeout(options.job));
 }
 
 proto::Control Registration(proto::Role role, const NodeOptions& options) {

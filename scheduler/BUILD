@@ -1,6 +1,10 @@
 package(default_visibility = ["//tests:__subpackages__"])
 
 DRIVER = [
+    "driver.cc",
+    "driver.h",
+    "journal_file.cc",
+    "journal_file.h",
     "main.cc",
     "recorder.cc",
     "recorder.h",
@@ -26,6 +30,7 @@ cc_library(
         "//job",
         "//job:run_folder",
         "//net:protocol",
+        "//net:session",
         "//proto:checkpoint",
         "//proto:control",
         "//proto:status",
@@ -35,6 +40,7 @@ cc_library(
         "//protocol:script",
         "//protocol:starting_weights",
         "@conda//:abseil",
+        "@conda//:protobuf",
     ],
 )
 
@@ -48,10 +54,12 @@ cc_binary(
         "//base:console",
         "//base:host",
         "//base:task_queue",
+        "//checkpoint",
         "//job",
         "//job:environment",
         "//job:run_folder",
         "//net",
+        "//net:protocol",
         "//proto:events",
         "//proto:status",
         "//protocol:starting_weights",

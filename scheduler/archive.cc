@@ -4,27 +4,39 @@
 
 namespace lockstep {
 
+BytesRead Archive::Read(const SchedulerEffects::Read& read) {
+  if (!LacksBytes(*read.source))
+    return {read.generation, read.number, read.from_tensors(read.source->tensors)};
+  if (std::exchange(source_, read.source) != read.source)
+    mapped_ = InContext("the scheduler that took over cannot load the weights",
+                        MapAgain(*source_, run_folder_, files_));
+  if (!mapped_.ok()) return {.status = mapped_.status()};
+  return {read.generation, read.number, read.from_tensors(*mapped_)};
+}
+
 DiskResult Archive::Do(const SchedulerEffects::DiskWork& work) {
-  if (const auto* read = std::get_if<SchedulerEffects::Read>(&work))
-    return BytesRead{read->generation, read->number, read->from_mapped_files()};
+  if (const auto* read = std::get_if<SchedulerEffects::Read>(&work)) return Read(*read);
   if (const auto* write = std::get_if<SchedulerEffects::Write>(&work)) {
-    writer_->Write(write->block, write->values.floats());
+    if (writer_) writer_->Write(write->block, write->values.floats());
     return {};
   }
   if (const auto* write = std::get_if<SchedulerEffects::WriteBytes>(&work)) {
-    writer_->Write(write->file, write->tensor, write->offset, write->bytes.view());
+    if (writer_) writer_->Write(write->file, write->tensor, write->offset, write->bytes.view());
     return {};
   }
   if (const auto* share = std::get_if<SchedulerEffects::Share>(&work)) {
-    writer_->ShareFile(share->step, share->file);
+    if (writer_) writer_->ShareFile(share->step, share->file);
     return {};
   }
   if (const auto* commit = std::get_if<SchedulerEffects::Commit>(&work)) {
     const std::unique_ptr<CheckpointWriter> writer = std::move(writer_);
+    if (!writer) return CheckpointWriter::Outcome{absl::AbortedError(""), absl::AbortedError("")};
     if (commit->publishes.empty()) return writer->Commit(commit->manifest, commit->is_result);
     return CheckpointWriter::Outcome{.model = writer->Publish(commit->publishes)};
   }
   writer_.reset();
+  source_.reset();
+  mapped_ = StoredTensors();
   const auto* begin = std::get_if<SchedulerEffects::Begin>(&work);
   if (begin == nullptr) return OpenLatestCheckpoint(run_folder_, files_);
   const proto::Manifest& manifest = begin->manifest;

@@ -6,7 +6,8 @@
 
 namespace lockstep {
 
-// Does the core's work on checkpoints. It belongs to one thread at a time.
+// Does the core's work on checkpoints. It belongs to one thread at a time. What an earlier
+// scheduler has begun is dropped, and its Commit fails; see WasCutOff.
 class Archive {
  public:
   // `files` must outlive it.
@@ -15,12 +16,19 @@ class Archive {
 
   DiskResult Do(const SchedulerEffects::DiskWork& work);
   // An error makes the checkpoint that has been begun fail.
-  void Veto(const absl::Status& status) { writer_->Veto(status); }
+  void Veto(const absl::Status& status) {
+    if (writer_) writer_->Veto(status);
+  }
 
  private:
+  BytesRead Read(const SchedulerEffects::Read& read);
+
   FileSystem& files_;
   const std::string run_folder_;
   std::unique_ptr<CheckpointWriter> writer_;
+  // The last source that lacked its bytes, and its tensors with them.
+  std::shared_ptr<const Checkpoint> source_;
+  absl::StatusOr<StoredTensors> mapped_;
 };
 
 }  // namespace lockstep

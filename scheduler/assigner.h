@@ -22,10 +22,14 @@ class Assigner {
   // False if the worker was not asked to open it.
   bool OnShardOpened(const Member& worker, int shard, absl::Status result);
 
+  void Serialize(Snapshot& snapshot) { snapshot(adoptions_); }
+
  private:
   using Workers = std::vector<const Member*>;
   // The shards that a worker has been asked to take over.
   struct Adoptions {
+    void Serialize(Snapshot& snapshot) { snapshot(opening, tried); }
+
     std::optional<int> opening;
     std::map<int, absl::Status> tried;
   };

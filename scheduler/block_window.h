@@ -3,6 +3,8 @@
 #include <optional>
 #include <set>
 
+#include "scheduler/snapshot.h"
+
 namespace lockstep {
 
 // Walks through all blocks with only a few in flight, so that moving the weights to or from the
@@ -21,6 +23,8 @@ class BlockWindow {
   // False if `block` was not in flight.
   bool Finish(int block) { return in_flight_.erase(block) > 0; }
   bool done() const { return next_ == num_blocks_ && in_flight_.empty(); }
+
+  void Serialize(Snapshot& snapshot) { snapshot(num_blocks_, next_, in_flight_); }
 
  private:
   int num_blocks_;

@@ -33,8 +33,11 @@ void CheckpointClock::Commit(SchedulerEffects::Commit commit) {
   is_writing_ = true;
 }
 
-void CheckpointClock::OnSaved(const absl::Status& status, bool is_routine) {
+void CheckpointClock::OnSaved(const CheckpointWriter::Outcome& outcome, bool is_routine) {
   is_writing_ = false;
+  is_owed_ = WasCutOff(outcome);
+  if (is_owed_) return;
+  const absl::Status& status = outcome.checkpoint;
   last_duration_ = context_.now - std::exchange(last_time_, context_.now);
   if (status.ok()) {
     saved_step_ = last_cut_;

@@ -23,14 +23,23 @@ class CheckpointClock {
   // `step` counts the steps reported. With --checkpoint_steps, age makes none due.
   bool IsDueByCount(int64_t step) const;
   bool IsDueByTime(int64_t step) const {
-    return step > last_cut_ && (last_cut_ < context_.step_to_save || IsOlderThan(absl::Minutes(3)));
+    return step > last_cut_ &&
+           (is_owed_ || last_cut_ < context_.step_to_save || IsOlderThan(absl::Minutes(3)));
   }
   bool IsDueAtEpochEnd() const { return IsOlderThan(absl::Seconds(5)); }
 
   void NoteCut(int64_t step);
   void Commit(SchedulerEffects::Commit commit);
-  void OnSaved(const absl::Status& status, bool is_routine);
+  void RepeatDiskWork() {
+    if (is_writing_) Commit({});
+  }
+  void OnSaved(const CheckpointWriter::Outcome& outcome, bool is_routine);
   void AddToStatus(proto::JobStatus& status) const;
+
+  void Serialize(Snapshot& snapshot) {
+    snapshot(last_cut_, saved_step_, last_time_, last_duration_, is_writing_, is_failing_,
+             is_owed_);
+  }
 
  private:
   bool IsOlderThan(absl::Duration age) const;
@@ -42,6 +51,7 @@ class CheckpointClock {
   absl::Duration last_duration_;
   bool is_writing_ = false;
   bool is_failing_ = false;
+  bool is_owed_ = false;  // The last was cut off.
 };
 
 }  // namespace lockstep

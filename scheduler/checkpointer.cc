@@ -85,9 +85,10 @@ bool Checkpointer::OnMessage(const Member& server, const proto::Control& message
   return true;
 }
 
-Checkpointer::Purpose Checkpointer::OnSaved(const absl::Status& status) {
-  clock_.OnSaved(status, purpose_ == Purpose::kRoutine);
-  return purpose_;
+std::optional<Checkpointer::Purpose> Checkpointer::OnSaved(
+    const CheckpointWriter::Outcome& outcome) {
+  clock_.OnSaved(outcome, purpose_ == Purpose::kRoutine);
+  return WasCutOff(outcome) ? std::nullopt : std::optional(purpose_);
 }
 
 }  // namespace lockstep

@@ -38,7 +38,12 @@ class Checkpointer {
   void OnStep(int64_t step);
   // False for a message that does not fit.
   bool OnMessage(const Member& server, const proto::Control& message, const Bytes& payload);
-  Purpose OnSaved(const absl::Status& status);
+  // Nothing if it has to be taken again.
+  std::optional<Purpose> OnSaved(const CheckpointWriter::Outcome& outcome);
+
+  void Serialize(Snapshot& snapshot) {
+    snapshot(state_, purpose_, held_, window_, clock_, manifest_);
+  }
 
  private:
   enum class State : uint8_t { kIdle, kHolding, kFetching };

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "proto/control.pb.h"
+#include "scheduler/snapshot.h"
 
 namespace lockstep {
 
@@ -28,6 +29,8 @@ class Clipper {
         static_cast<float>(std::min(1.0, limit / (std::sqrt(total) + 1e-6))));  // As PyTorch does.
     return clip;
   }
+
+  void Serialize(Snapshot& snapshot) { snapshot(servers_, norms_); }
 
  private:
   std::set<int> servers_;

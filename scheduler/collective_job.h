@@ -25,6 +25,7 @@ class CollectiveJob : public JobKind {
   void OnGone(const Member& node, std::optional<std::string> account) override;
   absl::Status Advance() override;
   void AddToStatus(proto::JobStatus& status) const override;
+  void Serialize(Snapshot& snapshot) override { snapshot(setup_); }
 
  private:
   void OnSetUp(const Member& node);

@@ -38,14 +38,21 @@ struct Context {
   void End(int exit_status, const Parts&... parts) {
     End(OutcomeOf(exit_status, absl::StrCat(parts...)));
   }
+  absl::Duration Elapsed() const { return now - start + time_away; }
+  void Serialize(Snapshot& snapshot) {
+    snapshot(job, start, now, time_away, generation, disk_backlog, disk_busy_since, step_to_save,
+             interruption, outcome);
+    if (snapshot.is_reading()) effects = {};  // Of the parts that were made to be read into.
+  }
 
   proto::Job job;
   const Roster& roster;
-  const absl::Time start;
-  absl::Time now = start;  // Of the event in hand.
-  JobKind* kind = nullptr;
-  uint32_t generation = 0;  // The latest, of setups, positions, plans and holds alike.
-  int disk_backlog = 0;     // Work that the disk has not answered.
+  absl::Time start;
+  absl::Time now = start;    // Of the event in hand.
+  absl::Duration time_away;  // Without a scheduler. `now` leaves it out.
+  JobKind* kind = nullptr;   // Not in snapshots.
+  uint32_t generation = 0;   // The latest, of setups, positions, plans and holds alike.
+  int disk_backlog = 0;      // Work that the disk has not answered.
   absl::Time disk_busy_since;
   int64_t step_to_save = 0;  // A checkpoint of this step or a later one is due at once.
   std::optional<proto::Outcome> interruption;  // How the job is to end, after a last checkpoint.

@@ -18,6 +18,34 @@ SchedulerCore::SchedulerCore(proto::Job job, int num_workers, int num_servers, J
   context_.kind = &startup_;
 }
 
+void SchedulerCore::Serialize(Snapshot& snapshot) {
+  bool has_started = started_ != nullptr;
+  snapshot(roster_, context_.job, startup_, has_started);
+  if (snapshot.is_reading() && has_started && !snapshot.has_failed()) {
+    started_ = startup_.Blank();
+    context_.kind = started_.get();
+  }
+  if (started_) started_->Serialize(snapshot);
+  // The context comes late, since making the other parts changes it.
+  snapshot(programs_, losses_, watchdog_, departures_, context_, asking_stacks_, ended_at_,
+           dropped_messages_, refusals_, takeovers_, is_interrupted_);
+}
+
+void SchedulerCore::TakeOver(std::string_view account, absl::Duration pause) {
+  ++takeovers_;
+  context_.time_away += pause;
+  context_.disk_backlog = 0;
+  if (outcome()) {
+    ended_at_ = context_.now;
+    return;
+  }
+  context_.Warn("the scheduler ", account,
+                "; the new one takes over, with no step lost, after a pause of ",
+                absl::ToInt64Milliseconds(pause), " ms");
+  context_.kind->RepeatDiskWork();
+  Advance();
+}
+
 void SchedulerCore::OnMessage(const std::string& peer, const Control& message, const Bytes& payload,
                               absl::Time now) {
   context_.now = now;
@@ -164,6 +192,10 @@ void SchedulerCore::OnDisk(const DiskResult& result, absl::Time now) {
   watchdog_.NoteProgress();
   --context_.disk_backlog;
   if (outcome()) return;
+  if (const auto* read = std::get_if<BytesRead>(&result); read != nullptr && !read->status.ok()) {
+    Advance(read->status);
+    return;
+  }
   Advance(std::holds_alternative<std::monostate>(result) ? absl::OkStatus()
                                                          : context_.kind->OnDisk(result));
 }
@@ -239,6 +271,7 @@ proto::JobStatus SchedulerCore::Status(absl::Time now) const {
   scheduler.set_name("scheduler");
   scheduler.set_state(status.state());
   scheduler.set_step(status.step());
+  scheduler.set_restarts(takeovers_);
   scheduler.set_dropped_messages(dropped_messages_);
   return status;
 }

@@ -30,6 +30,9 @@ class SchedulerCore {
   // is for SIGTERM, which often reaches several of the job's processes.
   void Interrupt(const proto::Outcome& outcome, absl::Time now);
   void Warn(std::string_view text) { context_.Warn(text); }
+  void CountDroppedMessage() { ++dropped_messages_; }
+  // Call it first in a process that has restored this state. `account` is such as "was lost (...)".
+  void TakeOver(std::string_view account, absl::Duration pause);
 
   SchedulerEffects TakeEffects() { return std::exchange(context_.effects, {}); }
   // Whether there are effects that must not wait for the next event.
@@ -40,8 +43,13 @@ class SchedulerCore {
   const std::optional<proto::Outcome>& outcome() const { return context_.outcome; }
   // The job has ended, and its nodes have left or have had their time to.
   bool CanExit(absl::Time now) const;
+  const proto::Job& job() const { return context_.job; }
+  int takeovers() const { return takeovers_; }
   int64_t dropped_messages() const { return dropped_messages_; }
   proto::JobStatus Status(absl::Time now) const;
+
+  // Between events, when the effects have been taken.
+  void Serialize(Snapshot& snapshot);
 
  private:
   absl::StatusOr<const Member*> Admit(const std::string& peer, const proto::Control& message);
@@ -66,6 +74,7 @@ class SchedulerCore {
   std::optional<absl::Time> ended_at_;
   int64_t dropped_messages_ = 0;
   int refusals_ = 0;
+  int takeovers_ = 0;
   bool is_interrupted_ = false;
 };
 

@@ -50,8 +50,14 @@ class Crew {
   const proto::Team& team() const { return team_; }
   void Proceed(const proto::Proceed& proceed);
 
+  void Serialize(Snapshot& snapshot) { snapshot(scripts_, members_, leader_, team_, is_halted_); }
+
  private:
   struct Script {
+    void Serialize(Snapshot& snapshot) {
+      snapshot(is_member, has_journal, is_unchecked, stand, sample);
+    }
+
     bool is_member = false;
     bool has_journal = false;
     bool is_unchecked = false;  // No witness has computed its first slice yet.

@@ -19,8 +19,12 @@ class Departures {
   // Call it on each tick, with the job's status.
   void Check(const proto::JobStatus& status);
 
+  void Serialize(Snapshot& snapshot) { snapshot(notices_); }
+
  private:
   struct Notice {
+    void Serialize(Snapshot& snapshot) { snapshot(node, restarts, time, step); }
+
     const Member* node = nullptr;
     int restarts = 0;  // Tells the process from later ones in its place.
     absl::Time time;

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "checkpoint/writer.h"
+#include "scheduler/snapshot.h"
 
 namespace lockstep {
 
@@ -21,10 +22,13 @@ struct SchedulerEffects {
     Bytes payload;
   };
   struct Line {
-    Severity severity;
+    Severity severity = Severity::kInfo;
     std::string text;
+    absl::Time time;  // By the wall's clock. The core leaves it out.
   };
   struct Scalars {
+    void Serialize(Snapshot& snapshot) { snapshot(step, figures); }
+
     int64_t step = 0;
     Figures figures;
   };
@@ -61,9 +65,10 @@ struct SchedulerEffects {
   };
   struct Open {};  // Drop what has been begun, and find the latest checkpoint.
   struct Read {
-    uint32_t generation = 0;                   // Of the setup or the parcel that wants it.
-    int number = 0;                            // Of the block or the piece.
-    std::function<Bytes()> from_mapped_files;  // It owns what it uses.
+    uint32_t generation = 0;  // Of the setup or the parcel that wants it.
+    int number = 0;           // Of the block or the piece.
+    std::shared_ptr<const Checkpoint> source;
+    std::function<Bytes(const StoredTensors&)> from_tensors;  // It owns what it uses.
   };
   using DiskWork = std::variant<Begin, Write, WriteBytes, Share, Commit, Open, Read>;
 
@@ -78,13 +83,21 @@ struct SchedulerEffects {
 };
 
 struct BytesRead {
+  void Serialize(Snapshot& snapshot) { snapshot(generation, number, bytes, status); }
+
   uint32_t generation = 0;
   int number = 0;
   Bytes bytes;
+  absl::Status status;
 };
 
 // The last three answer a Commit, an Open and a Read. Other work keeps its errors for the Commit.
 using DiskResult =
     std::variant<std::monostate, CheckpointWriter::Outcome, FoundCheckpoint, BytesRead>;
+
+// Whether it answers the Commit of what an earlier scheduler had begun, which must be done again.
+inline bool WasCutOff(const CheckpointWriter::Outcome& outcome) {
+  return absl::IsAborted(outcome.checkpoint);
+}
 
 }  // namespace lockstep

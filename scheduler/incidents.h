@@ -39,8 +39,12 @@ class Incidents {
   // Logs the losses that are still unresolved when the job ends.
   void Flush();
 
+  void Serialize(Snapshot& snapshot) { snapshot(losses_, arrivals_, rollback_, warnings_); }
+
  private:
   struct Loss {
+    void Serialize(Snapshot& snapshot) { snapshot(what, node, slices, time, is_logged); }
+
     std::string what;
     const Member* node = nullptr;
     int64_t slices = 0;
@@ -49,6 +53,8 @@ class Incidents {
   };
 
   struct Arrival {
+    void Serialize(Snapshot& snapshot) { snapshot(worker, was_considered); }
+
     const Member* worker = nullptr;
     bool was_considered = false;  // By the latest assignment of slices.
   };

@@ -24,6 +24,7 @@ class KeyJob : public JobKind {
   void OnGone(const Member& node, std::optional<std::string> account) override;
   absl::Status Advance() override;
   void AddToStatus(proto::JobStatus& status) const override;
+  void Serialize(Snapshot& snapshot) override { snapshot(setup_, stalls_); }
 
  private:
   Context& context_;

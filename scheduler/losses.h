@@ -35,6 +35,8 @@ class Losses {
   // Ends the job with `error`. If that follows from losses, it names the last one as the cause.
   void EndWith(const absl::Status& error);
 
+  void Serialize(Snapshot& snapshot) { snapshot(last_loss_); }
+
  private:
   // Takes the node's process off the roster, and has its launcher end it.
   void Drop(const Member& node, std::string_view why, bool restarts, bool together = false);

@@ -1,132 +1,30 @@
-// The scheduler's program: it joins the core to sockets, files and the clock.
+// The scheduler's program: it starts a job, or takes one over from a scheduler that was lost.
 
 #include <unistd.h>
 
-#include <csignal>
-
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "base/clock.h"
-#include "base/console.h"
-#include "base/host.h"
-#include "job/environment.h"
 #include "job/job.h"
 #include "job/resume.h"
-#include "job/run_folder.h"
 #include "net/address.h"
-#include "net/socket.h"
 #include "protocol/starting_weights.h"
-#include "scheduler/core.h"
-#include "scheduler/recorder.h"
+#include "scheduler/driver.h"
+#include "scheduler/journal_file.h"
 
 namespace lockstep {
 namespace {
 
-class Driver {
- public:
-  // Without a launcher to keep it, the scheduler writes its own `log_file`.
-  Driver(const proto::Job& job, SchedulerCore& core, Socket socket,
-         std::optional<AppendFile> log_file)
-      : job_(job), core_(core), socket_(std::move(socket)), recorder_(job, std::move(log_file)) {}
+std::string OwnLogPath(const std::string& folder) { return LogsFolder(folder) + "/scheduler.log"; }
 
-  absl::StatusOr<int> Run(const Signals& signals, const std::vector<std::string>& warnings) {
-    for (const std::string& warning : warnings) core_.Warn(warning);
-    RETURN_IF_ERROR(WriteJobStatus(job_.out(), Status()));  // The launcher finds the port there.
-    while (!core_.CanExit(MonotonicNow())) Step(signals);
-    recorder_.Close(Status());
-    // Heartbeats go on meanwhile, or the launcher would take a slow disk for a frozen scheduler.
-    const int exit_status = core_.outcome()->exit_status();
-    const absl::Time deadline = MonotonicNow() + TimeForLastWrites(exit_status);
-    while (!recorder_.is_idle() && MonotonicNow() < deadline) Step(signals);
-    if (!recorder_.is_idle() && exit_status == 0)
-      Print(
-          {SchedulerEffects::Severity::kWarning,
-           "warning: the disk of " + job_.out() + " has not taken the last status and log lines"});
-    return exit_status;
-  }
-
- private:
-  void Step(const Signals& signals) {
-    Socket::Wait({{&socket_}}, {{signals.fd(), recorder_.fd()}}, next_tick_ - MonotonicNow());
-    if (const std::optional<int> signal = signals.Next(); signal && *signal != SIGCHLD)
-      core_.Interrupt(OutcomeOf(128 + *signal, "the scheduler got " + SignalName(*signal)),
-                      MonotonicNow());
-    const Recorder::News news = recorder_.TakeNews();
-    for (const std::string& warning : news.warnings) {
-      if (!core_.outcome()) core_.Warn(warning);
-    }
-    for (const DiskResult& result : news.results) core_.OnDisk(result, MonotonicNow());
-    CarryOut();
-    ReceiveWaitingMessages();
-    if (core_.outcome() && !std::exchange(is_ending_, true)) next_tick_ = MonotonicNow();
-    if (MonotonicNow() < next_tick_) return;
-    core_.OnTick(MonotonicNow());
-    CarryOut();
-    // A heartbeat that cannot be delivered is how the scheduler learns that a node has left.
-    next_tick_ = MonotonicNow() +
-                 (core_.outcome() ? absl::Milliseconds(5) : HeartbeatInterval(NodeTimeout(job_)));
-    if (!core_.outcome()) recorder_.WriteStatus(Status());
-  }
-
-  void ReceiveWaitingMessages() {
-    constexpr int kMessagesBetweenTicks = 4 * kMaxNodes;
-    proto::Control message;
-    for (int i = 0; i < kMessagesBetweenTicks; ++i) {
-      const std::optional<Packet> packet = socket_.Receive(message);
-      if (!packet) return;
-      core_.OnMessage(packet->peer, message, packet->payload, MonotonicNow());
-      CarryOut();
-    }
-  }
-
-  // Carrying out effects can make more of them.
-  void CarryOut() {
-    do {
-      SchedulerEffects effects = core_.TakeEffects();
-      for (const auto& line : effects.lines) Print(line);
-      recorder_.Record(effects);
-      for (const auto& [peer, control, payload] : effects.messages) {
-        const SendResult result = socket_.Send(peer, control, payload);
-        if (result == SendResult::kQueueFull && !core_.outcome())
-          core_.Warn("a node takes no more messages, so its connection counts as closed");
-        if (result == SendResult::kPeerGone || result == SendResult::kQueueFull ||
-            (result == SendResult::kPeerAway && core_.outcome()))
-          core_.OnPeerGone(peer, MonotonicNow());
-      }
-      for (const std::string& peer : effects.dismissed) socket_.Forget(peer);
-    } while (core_.has_news());
-  }
-
-  void Print(const SchedulerEffects::Line& line) {
-    const std::string text =
-        absl::FormatTime("%H:%M:%S ", absl::Now(), absl::LocalTimeZone()) + Printable(line.text);
-    console_.Print(line.severity == SchedulerEffects::Severity::kInfo ? Console::Stream::kOut
-                                                                      : Console::Stream::kError,
-                   text);
-    recorder_.Log(text);
-  }
-
-  proto::JobStatus Status() {
-    proto::JobStatus status = core_.Status(MonotonicNow());
-    status.set_port(socket_.port());
-    proto::JobStatus::Node& self = *status.mutable_nodes(0);
-    self.set_host(HostName());
-    self.set_pid(getpid());
-    self.set_peak_memory_bytes(PeakMemoryBytes());
-    self.set_cpu_seconds(CpuSeconds());
-    self.set_dropped_messages(self.dropped_messages() + socket_.counts().malformed);
-    self.set_refused_connections(socket_.counts().refusals);
-    console_.SetProgress(ProgressLine(status));
-    return status;
-  }
-
-  const proto::Job& job_;
-  SchedulerCore& core_;
-  Socket socket_;
-  Recorder recorder_;
-  Console console_;
-  absl::Time next_tick_ = MonotonicNow();
-  bool is_ending_ = false;
-};
+LogCount LinesInOwnLog(const std::string& folder) {
+  LogCount count;
+  const Bytes log = MapFile(OwnLogPath(folder)).value_or(Bytes());
+  for (const std::string_view line : absl::StrSplit(log.view(), '\n')) count.Add(line);
+  ReleasePages(log);
+  return count;
+}
 
 // Makes `job` that of the last checkpoint in its folder, with the flags that it was given.
 absl::StatusOr<std::vector<std::string>> Resume(int num_workers, proto::Job& job, JobFiles& files) {
@@ -141,48 +39,201 @@ absl::StatusOr<std::vector<std::string>> Resume(int num_workers, proto::Job& job
   return std::move(found.warnings);
 }
 
-absl::StatusOr<int> RunScheduler(const NodeOptions& options) {
-  const Signals signals;
-  proto::Job job = options.job;
-  JobFiles files;
-  std::optional<RunFolderClaim> claim;
-  std::vector<std::string> warnings;
-  if (job.resume()) {
-    RETURN_IF_ERROR(LatestManifest(job.out()).status());
-    if (!options.launched) {
-      ASSIGN_OR_RETURN(claim, RunFolderClaim::Make(job.out(), /*resume=*/true));
-    }
-    ASSIGN_OR_RETURN(warnings, Resume(options.num_workers, job, files));
-  } else {
-    RETURN_IF_ERROR(FitToWorkers(options.num_workers, job));
-  }
+absl::Status ReadModelFiles(const proto::Job& job, JobFiles& files) {
   if (!job.init_from().empty() && !files.has_weights()) {
+    files.starting_weights_written_at = WrittenAt(job.init_from());
     ASSIGN_OR_RETURN(files.starting_weights, ReadWeightsFile(job.init_from()));
   }
   if (Exists(job.model()) && !IsFolder(job.model())) {
     ASSIGN_OR_RETURN(files.model_text, ReadFile(job.model(), kMaxModelFileBytes));
   }
-  Network network(options.secret);
-  std::string address;
-  if (IsLoopback(options.scheduler_host)) {
-    ASSIGN_OR_RETURN(const std::vector<std::string> addresses, Resolve(options.scheduler_host));
-    address = addresses.front();
-  }
-  ASSIGN_OR_RETURN(Socket socket, Socket::Listen(network, address, options.scheduler_port,
-                                                 {.queue_messages = 1 << 14}));
-  std::optional<AppendFile> log_file;
-  if (!options.launched) {
-    if (!claim) {
-      ASSIGN_OR_RETURN(claim, RunFolderClaim::Make(job.out(), /*resume=*/false));
-    }
-    claim->NoteOwner();
-    job.set_out(claim->folder());
-    ASSIGN_OR_RETURN(log_file, AppendFile::Open(LogsFolder(job.out()) + "/scheduler.log"));
-  }
-  SchedulerCore core(job, options.num_workers, options.num_servers, std::move(files),
-                     MonotonicNow());
-  return Driver(job, core, std::move(socket), std::move(log_file)).Run(signals, warnings);
+  return absl::OkStatus();
 }
+
+class Program {
+ public:
+  explicit Program(const NodeOptions& options) : options_(options), network_(options.secret) {}
+  Program(const Program&) = delete;
+
+  absl::StatusOr<int> Run() {
+    RETURN_IF_ERROR(OpenJournal());
+    ASSIGN_OR_RETURN(const bool takes_over, InContext("cannot take over", FindJobToTakeOver()));
+    absl::StatusOr<int> exit_status = takes_over ? TakeOver() : Start();
+    if (journal_ && (exit_status.ok() || !takes_over)) journal_->Remove();
+    return exit_status;
+  }
+
+ private:
+  absl::Status OpenJournal() {
+    const std::optional<std::string> path = JournalFile::PathFor(options_);
+    if (!path) return absl::OkStatus();
+    absl::StatusOr<JournalFile> journal = JournalFile::Open(*path, options_.launched);
+    if (journal.ok()) return journal_.emplace(*std::move(journal)).Lock(NodeTimeout(options_.job));
+    warnings_.push_back(absl::StrCat(journal.status().message(), "; no scheduler can take over"));
+    return loss_.empty() ? absl::OkStatus() : InContext("cannot take over", journal.status());
+  }
+
+  // Leaves the job in `core_`, if there is one.
+  absl::StatusOr<bool> FindJobToTakeOver() {
+    if (!journal_) return false;
+    const absl::StatusOr<std::string> bytes = journal_->Read();
+    if (bytes.ok() && bytes->empty()) return false;
+    absl::StatusOr<std::unique_ptr<DurableCore>> core =
+        bytes.ok() ? DurableCore::Restore(*bytes) : bytes.status();
+    if (options_.launched) RETURN_IF_ERROR(core.status());
+    if (core.ok()) {
+      core_ = *std::move(core);
+      RETURN_IF_ERROR(Listen(core_->origin().port, /*patience=*/kTimeForTakeover / 2));
+      if (options_.launched || AwaitOldNodes()) return true;
+    }
+    journal_->Clear();
+    return false;
+  }
+
+  absl::Status Listen(int port, absl::Duration patience) {
+    std::string address;
+    if (IsLoopback(options_.scheduler_host)) {
+      ASSIGN_OR_RETURN(const std::vector<std::string> addresses, Resolve(options_.scheduler_host));
+      address = addresses.front();
+    }
+    for (const absl::Time deadline = MonotonicNow() + patience; !socket_;) {
+      absl::StatusOr<Socket> socket =
+          Socket::Listen(network_, address, port, {.queue_messages = 1 << 14});
+      if (socket.ok()) {
+        socket_ = *std::move(socket);
+      } else if (MonotonicNow() >= deadline) {
+        return socket.status();
+      } else {
+        absl::SleepFor(absl::Milliseconds(20));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Without a launcher, only the nodes can tell whether the journal's job still runs. New ones that
+  // come in place of lost ones must wait until those are known to be lost.
+  bool AwaitOldNodes() {
+    constexpr size_t kMostFrames = 1 << 16;
+    absent_ = core_->Peers();
+    const size_t all = absent_.size();
+    const absl::Time deadline = MonotonicNow() + 2 * kTimeToReconnect;
+    while (!absent_.empty() && MonotonicNow() < deadline && early_.size() < kMostFrames) {
+      if (std::optional<Frame> frame = socket_->ReceiveFrame()) {
+        std::erase(absent_, frame->peer);
+        early_.push_back(*std::move(frame));
+      } else {
+        Socket::Wait({{&*socket_}}, {}, deadline - MonotonicNow());
+      }
+    }
+    if (early_.size() == kMostFrames || absent_.size() < all) return true;
+    absent_.clear();
+    return false;
+  }
+
+  absl::Status CheckIsSameJob() const {
+    const DurableCore::Origin& origin = core_->origin();
+    proto::Job flags = options_.job;
+    flags.set_resume(origin.flags.resume());
+    if (const absl::Status same = CheckAgrees(flags, origin.flags); !same.ok())
+      return BadInput("this scheduler cannot take over the job that runs on its port: ",
+                      same.message());
+    if (chdir(origin.working_folder.c_str()) == 0) return absl::OkStatus();
+    return SystemFailure("cannot take over in the job's working folder " + origin.working_folder);
+  }
+
+  absl::StatusOr<int> TakeOver() {
+    const std::string folder = core_->core().job().out();
+    LogCount shown;
+    if (options_.launched) {
+      std::ignore = absl::SimpleAtoi(Variable("LOCKSTEP_NOTES_SHOWN"), &shown.notes);
+      std::ignore = absl::SimpleAtoi(Variable("LOCKSTEP_PROBLEMS_SHOWN"), &shown.problems);
+    } else {
+      RETURN_IF_ERROR(CheckIsSameJob());
+      // A process that has been killed lets go of its locks one by one.
+      for (const absl::Time deadline = MonotonicNow() + kTimeForTakeover / 2;
+           RunFolderClaim::IsHeld(folder) && MonotonicNow() < deadline;)
+        absl::SleepFor(absl::Milliseconds(20));
+      RETURN_IF_ERROR(Claim(folder, /*resume=*/true));
+      shown = LinesInOwnLog(folder);
+      shown.notes -= core_->origin().earlier_lines.notes;
+      shown.problems -= core_->origin().earlier_lines.problems;
+      if (WasGiven(options_.job, "out") && options_.job.out() != folder)
+        warnings_.push_back("the job's results still go to " + folder + ", whatever --out says");
+    }
+    core_->TakeOver(loss_.empty() ? "was lost, and has been started again" : loss_, shown,
+                    MonotonicNow(), absl::Now());
+    return Drive();
+  }
+
+  absl::StatusOr<int> Start() {
+    proto::Job job = options_.job;
+    JobFiles files;
+    if (!loss_.empty()) warnings_.push_back("the scheduler " + loss_);
+    if (job.resume()) {
+      RETURN_IF_ERROR(LatestManifest(job.out()).status());
+      if (!options_.launched) RETURN_IF_ERROR(Claim(job.out(), /*resume=*/true));
+      ASSIGN_OR_RETURN(const std::vector<std::string> damage,
+                       Resume(options_.num_workers, job, files));
+      warnings_.insert(warnings_.end(), damage.begin(), damage.end());
+    } else {
+      RETURN_IF_ERROR(FitToWorkers(options_.num_workers, job));
+    }
+    RETURN_IF_ERROR(ReadModelFiles(job, files));
+    RETURN_IF_ERROR(Listen(options_.scheduler_port, absl::ZeroDuration()));
+    std::error_code error;
+    DurableCore::Origin origin = {options_.job,
+                                  options_.num_workers,
+                                  options_.num_servers,
+                                  socket_->port(),
+                                  std::filesystem::current_path(error),
+                                  MonotonicNow()};
+    if (!options_.launched) {
+      if (!claim_) RETURN_IF_ERROR(Claim(job.out(), /*resume=*/false));
+      job.set_out(claim_->folder());
+      origin.earlier_lines = LinesInOwnLog(job.out());
+    }
+    core_ = std::make_unique<DurableCore>(std::move(origin), std::move(job), std::move(files));
+    return Drive();
+  }
+
+  absl::Status Claim(const std::string& folder, bool resume) {
+    ASSIGN_OR_RETURN(claim_, RunFolderClaim::Make(folder, resume));
+    claim_->NoteOwner();
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int> Drive() {
+    const std::string folder = core_->core().job().out();
+    std::optional<AppendFile> log_file;
+    if (claim_) {
+      ASSIGN_OR_RETURN(log_file, AppendFile::Open(OwnLogPath(folder)));
+    }
+    const bool has_peers = !core_->Peers().empty();
+    if (journal_) core_->KeepIn(*journal_);
+    Driver driver(*core_, *std::move(socket_), std::move(log_file));
+    // The launcher finds the port there.
+    if (!has_peers) RETURN_IF_ERROR(WriteJobStatus(folder, driver.Status()));
+    for (std::string& warning : warnings_) driver.On(DurableCore::Warning{std::move(warning)});
+    for (std::string& peer : absent_) driver.On(DurableCore::PeerGone{std::move(peer)});
+    for (Frame& frame : std::exchange(early_, {})) driver.On(std::move(frame));
+    return driver.Run(signals_);
+  }
+
+  const NodeOptions& options_;
+  // From a launcher that has started this one in another's place: "was lost (...) ...".
+  const std::string loss_ = Variable("LOCKSTEP_SCHEDULER_LOSS");
+  const Signals signals_;
+  Network network_;
+  std::optional<JournalFile> journal_;
+  std::optional<RunFolderClaim> claim_;
+  std::optional<Socket> socket_;
+  std::unique_ptr<DurableCore> core_;
+  std::vector<std::string> warnings_;
+  std::vector<Frame> early_;         // They have come before it was known which job this is.
+  std::vector<std::string> absent_;  // The job's nodes from which none has.
+};
+
+absl::StatusOr<int> RunScheduler(const NodeOptions& options) { return Program(options).Run(); }
 
 }  // namespace
 }  // namespace lockstep

@@ -39,6 +39,10 @@ class Pass {
   int64_t OnWorkerGone(const Member& worker);
   absl::Status Advance();
 
+  void Serialize(Snapshot& snapshot) {
+    snapshot(plan_, state_, accepted_, done_, clipper_, has_newcomer_);
+  }
+
  private:
   absl::StatusOr<std::optional<std::string>> Assign(proto::Plan& plan);
   absl::Status ConsiderNewcomers();

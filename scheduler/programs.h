@@ -55,8 +55,18 @@ class Programs {
   bool WarnOfIndependentCopies() const;
   void AddToStatus(proto::JobStatus& status) const;
 
+  void Serialize(Snapshot& snapshot) {
+    snapshot(programs_, started_at_, imports_lockstep_, has_peers_, ignore_their_group_, joined_at_,
+             failing_since_, common_failure_, interruption_, restarts_);
+  }
+
  private:
   struct Program {
+    void Serialize(Snapshot& snapshot) {
+      snapshot(pid, is_python, has_begun_init, in_init_since, ending_since, raised_at, exception,
+               has_exited, failure, sees_one_process, was_killed_early);
+    }
+
     int pid = 0;
     bool is_python = false;
     bool has_begun_init = false;

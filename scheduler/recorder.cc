@@ -1,24 +1,25 @@
 #include "scheduler/recorder.h"
 
+#include <atomic>
+
 #include "absl/base/thread_annotations.h"
 #include "base/clock.h"
 #include "base/host.h"
 #include "job/run_folder.h"
 #include "scheduler/archive.h"
 #include "scheduler/results.h"
-#include "scheduler/trace.h"
 
 namespace lockstep {
 
-// Only the thread of `work_` uses it, except for the news.
+// Only the thread of `work_` uses it, except for the news and what it owes.
 class Recorder::Files {
  public:
-  Files(const proto::Job& job, std::optional<AppendFile> log_file)
+  Files(const proto::Job& job, TraceWriter::Start trace_start, std::optional<AppendFile> log_file)
       : folder_(job.out()),
         log_file_(std::move(log_file)),
         metrics_(folder_),
         archive_(std::in_place, FileSystem::Real(), folder_) {
-    if (job.trace()) trace_.emplace(folder_, MonotonicNow());
+    if (job.trace()) trace_.emplace(folder_, trace_start);
   }
 
   // `now` is when the core made them.
@@ -33,6 +34,7 @@ class Recorder::Files {
       news_.results.push_back(std::move(result));
       has_news_.Raise();
     }
+    owes_metrics_ = metrics_.has_unwritten();
     if (!trace_) return;
     absl::Status traced;
     for (const auto& spans : effects.spans) traced.Update(trace_->Add(spans, now));
@@ -54,6 +56,7 @@ class Recorder::Files {
   }
 
   int fd() const { return has_news_.fd(); }
+  bool owes_metrics() const { return owes_metrics_; }
 
   News TakeNews() {
     const std::scoped_lock lock(mutex_);
@@ -80,16 +83,18 @@ class Recorder::Files {
   std::optional<Archive> archive_;
   std::optional<TraceWriter> trace_;
 
+  std::atomic<bool> owes_metrics_ = false;
   Wakeup has_news_;
   std::mutex mutex_;
   News news_ ABSL_GUARDED_BY(mutex_);
 };
 
-Recorder::Recorder(const proto::Job& job, std::optional<AppendFile> log_file)
+Recorder::Recorder(const proto::Job& job, TraceWriter::Start trace_start,
+                   std::optional<AppendFile> log_file)
     : folder_(job.out()),
       traces_(job.trace()),
       logs_(log_file.has_value()),
-      files_(std::make_shared<Files>(job, std::move(log_file))) {}
+      files_(std::make_shared<Files>(job, trace_start, std::move(log_file))) {}
 
 bool Recorder::HasRoom() {
   constexpr size_t kMostTasks = 1 << 14;
@@ -133,6 +138,8 @@ void Recorder::Close(proto::JobStatus status) {
   WriteStatus(std::move(status));
   work_.Add([files = files_] { files->Close(); });
 }
+
+bool Recorder::has_written_all() const { return work_.size() == 0 && !files_->owes_metrics(); }
 
 int Recorder::fd() const { return files_->fd(); }
 

@@ -9,6 +9,7 @@
 #include "base/task_queue.h"
 #include "proto/status.pb.h"
 #include "scheduler/effects.h"
+#include "scheduler/trace.h"
 
 namespace lockstep {
 
@@ -22,7 +23,8 @@ class Recorder {
   };
 
   // Without a launcher to keep the log, it goes to `log_file`.
-  Recorder(const proto::Job& job, std::optional<AppendFile> log_file);
+  Recorder(const proto::Job& job, TraceWriter::Start trace_start,
+           std::optional<AppendFile> log_file);
 
   void Record(SchedulerEffects& effects);  // Takes what is for the disk out of them.
   void Log(std::string line);
@@ -30,6 +32,7 @@ class Recorder {
   // Writes the last status, ends the trace, and drops an unfinished checkpoint.
   void Close(proto::JobStatus status);
   bool is_idle() const { return work_.size() + statuses_.size() == 0; }
+  bool has_written_all() const;  // Of the log and the metrics.
 
   int fd() const;  // Readable when there is news.
   News TakeNews();

@@ -10,6 +10,11 @@ Relay::Relay(Context& context, Route route) : context_(context), route_(std::mov
   if (route_.giver != nullptr) *context.Send(route_.giver->peer).mutable_give() = route_.order;
 }
 
+void Relay::Serialize(Snapshot& snapshot) {
+  snapshot(route_, parcel_, requested_, passed_on_, taken_);
+  if (snapshot.is_reading() && parcel_) pieces_ = *PiecesOf(*parcel_);
+}
+
 absl::Status Relay::Announce(proto::Parcel parcel) {
   ASSIGN_OR_RETURN(pieces_, PiecesOf(parcel));
   parcel.set_purpose(route_.order.purpose());
@@ -63,7 +68,7 @@ absl::StatusOr<bool> Relay::Advance() {
   constexpr int kPiecesInFlight = 8;
   if (route_.giver == nullptr && !parcel_) {
     proto::Parcel parcel = route_.order;
-    for (const auto& [name, stored] : route_.stored) {
+    for (const auto& [name, stored] : route_.stored->tensors) {
       proto::Parcel::Tensor& tensor = *parcel.add_tensors();
       tensor.set_name(name);
       tensor.set_dtype(stored.dtype());
@@ -78,13 +83,15 @@ absl::StatusOr<bool> Relay::Advance() {
     if (requested_ - oldest >= kPiecesInFlight || (route_.on_piece && !context_.disk_has_room()))
       break;
     if (const auto& [tensor, bytes] = pieces_[requested_]; route_.giver == nullptr) {
-      const Bytes whole = route_.stored[parcel_->tensors(tensor).name()].bytes;
+      const auto copy_piece = [name = parcel_->tensors(tensor).name(),
+                               part = bytes](const StoredTensors& tensors) {
+        const Bytes& whole = tensors.at(name).bytes;
+        std::string copy(whole.Part(part.begin, part.size()).view());
+        ReleasePages(whole);
+        return Bytes::Own(std::move(copy));
+      };
       context_.ToDisk(
-          SchedulerEffects::Read{route_.order.generation(), requested_, [whole, part = bytes] {
-                                   std::string copy(whole.Part(part.begin, part.size()).view());
-                                   ReleasePages(whole);
-                                   return Bytes::Own(std::move(copy));
-                                 }});
+          SchedulerEffects::Read{route_.order.generation(), requested_, route_.stored, copy_piece});
       continue;
     }
     proto::Piece& request = *context_.Send(route_.giver->peer).mutable_fetch_piece();

@@ -12,11 +12,13 @@ namespace lockstep {
 class Relay {
  public:
   struct Route {
+    void Serialize(Snapshot& snapshot) { snapshot(order, giver, stored, takers); }
+
     proto::Parcel order;  // The purpose, and whatever else the giver and the takers must know.
     const Member* giver = nullptr;
-    StoredTensors stored;  // In place of a giver.
+    std::shared_ptr<const Checkpoint> stored;  // In place of a giver.
     std::vector<const Member*> takers;
-    // In place of takers. The parcel comes first.
+    // In place of takers. The parcel comes first. Not in snapshots.
     std::function<absl::Status(const proto::Parcel& parcel)> on_parcel;
     std::function<void(const proto::Parcel::Tensor& tensor, int64_t offset, Bytes bytes)> on_piece;
   };
@@ -34,6 +36,11 @@ class Relay {
   bool OnGone(const Member& worker);
   // Returns whether the last piece has been passed on.
   absl::StatusOr<bool> Advance();
+
+  void RepeatDiskWork() {
+    if (route_.giver == nullptr) requested_ = passed_on_;
+  }
+  void Serialize(Snapshot& snapshot);
 
  private:
   absl::Status Announce(proto::Parcel parcel);

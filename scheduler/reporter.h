@@ -36,6 +36,11 @@ class Reporter {
   // `status` has its total steps.
   void AddToStatus(proto::JobStatus& status) const;
 
+  void Serialize(Snapshot& snapshot) {
+    snapshot(tallies_, validation_, stragglers_, recent_speed_, warned_of_loss_, most_steps_done_,
+             epochs_written_);
+  }
+
  private:
   template <typename Report>
   void Add(const Report& report, proto::Tally& tally) const;

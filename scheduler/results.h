@@ -21,6 +21,7 @@ class MetricsWriter {
   // Lines that find no room on the disk are kept, and go out with the next or with Flush.
   absl::Status WriteEpoch(const Figures& figures);
   absl::Status Flush();
+  bool has_unwritten() const { return !unwritten_.empty(); }
   absl::Status WriteScalars(const SchedulerEffects::Scalars& scalars);
 
  private:

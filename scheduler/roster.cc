@@ -50,6 +50,14 @@ Roster::Roster(int num_workers, int num_servers, absl::Time now) : first_workers
   AddPlaces(proto::LAUNCHER, 1, 0, now);
 }
 
+void Roster::Serialize(Snapshot& snapshot) {
+  snapshot(first_workers_, members_);
+  snapshot.set_roster(*this);
+  for (Member& member : std::views::join(members_)) {
+    if (member.is_present()) by_peer_[member.peer] = &member;
+  }
+}
+
 void Roster::AddPlaces(proto::Role role, int count, int launcher, absl::Time now) {
   for (int i = 0; i < count; ++i) {
     Member& member = members_[role].emplace_back();

@@ -12,11 +12,17 @@
 #include "absl/time/time.h"
 #include "base/status.h"
 #include "proto/status.pb.h"
+#include "scheduler/snapshot.h"
 
 namespace lockstep {
 
 // What a node's process has told the scheduler.
 struct Process {
+  void Serialize(Snapshot& snapshot) {
+    snapshot(peer, registration, address, ready, set_up, setups_done, last_heard, progress,
+             samples_per_second, speed_mark);
+  }
+
   std::string peer;
   proto::Register registration;
   std::optional<proto::Address> address;  // A server's.
@@ -46,6 +52,11 @@ struct Member : Process {
   bool is_live() const { return is_present() || state == State::kExpected; }
   // What it is doing, such as "computing".
   std::string Activity() const;
+  void Serialize(Snapshot& snapshot) {
+    Process::Serialize(snapshot);
+    snapshot(role, rank, state, expected_since, host, launcher, incarnation, restarts,
+             free_restarts);
+  }
 
   proto::Role role = proto::WORKER;
   int rank = 0;
@@ -73,6 +84,7 @@ class PerProcess {
     const bool is_known = entry != values_.end() && entry->second.first == worker.incarnation;
     return is_known ? entry->second.second : fresh_;
   }
+  void Serialize(Snapshot& snapshot) { snapshot(values_); }
 
  private:
   std::map<int, std::pair<uint32_t, T>> values_;
@@ -121,11 +133,13 @@ class Roster {
 
   void AddToStatus(absl::Time now, proto::JobStatus& status) const;
 
+  void Serialize(Snapshot& snapshot);
+
  private:
   Member& Edit(const Member& member) { return members_[member.role][member.rank]; }
   void AddPlaces(proto::Role role, int count, int launcher, absl::Time now);
 
-  const int first_workers_;
+  int first_workers_;
   std::array<std::deque<Member>, 3> members_;  // By role.
   std::map<std::string, Member*> by_peer_;
 };

@@ -23,6 +23,14 @@ Workload TablesOf(const Workload& workload) {
   return held;
 }
 
+std::shared_ptr<const Checkpoint> WithoutTables(Checkpoint checkpoint, const Layout& layout) {
+  for (const TensorSpec& table : layout.tensors()) {
+    for (int moment = 0; moment <= 2 && table.kind() == TensorSpec::TABLE; ++moment)
+      checkpoint.tensors.erase(moment == 0 ? table.name() : MomentName(table.name(), moment));
+  }
+  return std::make_shared<const Checkpoint>(std::move(checkpoint));
+}
+
 bool IsWithinRunFolder(const std::filesystem::path& name) {
   return name.has_filename() && name.is_relative() && std::ranges::count(name, "..") == 0;
 }
@@ -41,6 +49,19 @@ ScriptJob::ScriptJob(Context& context, Losses& losses, const Workload& workload,
   log_.Restore(origin.manifest);
   saver_.GoBackTo(origin.manifest);
   saver_.clock().Start(origin, log_.Describe());
+}
+
+void ScriptJob::Serialize(Snapshot& snapshot) {
+  snapshot(notes_, servers_, crew_, incidents_, log_, saver_, source_, is_opening_, gathers_all_,
+           is_closed_, progress_, raised_in_);
+  snapshot.Optional(relay_, context_, Relay::Route());
+}
+
+void ScriptJob::RepeatDiskWork() {
+  saver_.RepeatDiskWork();
+  if (is_opening_) context_.ToDisk(SchedulerEffects::Open());
+  servers_.RepeatDiskWork();
+  if (relay_) relay_->RepeatDiskWork();
 }
 
 absl::StatusOr<bool> ScriptJob::OnMessage(const Member& from, const Control& message,
@@ -124,8 +145,12 @@ absl::Status ScriptJob::OnDisk(const DiskResult& result) {
     if (relay_) relay_->OnRead(*read);
     return absl::OkStatus();
   }
-  const auto* found = std::get_if<FoundCheckpoint>(&result);
-  if (found == nullptr) return saver_.OnSaved(std::get<CheckpointWriter::Outcome>(result));
+  if (const auto* saved = std::get_if<CheckpointWriter::Outcome>(&result)) {
+    if (WasCutOff(*saved))
+      (saver_.clock().is_writing() ? progress_.has_checkpoint : progress_.has_file) = false;
+    return saver_.OnSaved(*saved);
+  }
+  const auto* found = &std::get<FoundCheckpoint>(result);
   is_opening_ = false;
   source_ = servers_.OnOpened(*found);
   const proto::Manifest& manifest = source_->manifest;
@@ -244,9 +269,8 @@ absl::StatusOr<bool> ScriptJob::EndWithoutWorkers() {
   if (saver_.is_writing()) return false;
   if (left > 0 && (is_closed_ || progress_.has_file)) {
     LogClosing(context_);
-    context_.End(0, Count(log_.steps_done(), "update"), " in ",
-                 DurationText(context_.now - context_.start), "; the model is in ",
-                 ModelPath(context_.job.out()));
+    context_.End(0, Count(log_.steps_done(), "update"), " in ", DurationText(context_.Elapsed()),
+                 "; the model is in ", ModelPath(context_.job.out()));
     return false;
   }
   // Scripts that end with os._exit close no job. The last epoch's checkpoint then has the model.
@@ -259,11 +283,10 @@ absl::StatusOr<bool> ScriptJob::EndWithoutWorkers() {
   }
   if (source_->manifest.step() != log_.steps_done() || source_->manifest.files().empty())
     return TooFewNodes("no worker is left");
-  Relay::Route route;
-  route.stored = source_->tensors;
-  std::erase_if(route.stored,
+  const auto model = std::make_shared<Checkpoint>(*source_);
+  std::erase_if(model->tensors,
                 [](const auto& named) { return named.first.find(':') != std::string::npos; });
-  saver_.Begin(std::move(route), log_.Describe(), "model.safetensors");
+  saver_.Begin({.stored = model}, log_.Describe(), "model.safetensors");
   return true;
 }
 
@@ -395,11 +418,7 @@ void ScriptJob::Deliver(Parcel::Purpose purpose, const Member* giver, Crew::Work
     // The log may be a step ahead, if only a lost worker had finished the round in hand.
     route.order.set_step(giver != nullptr ? crew_.StandOf(*giver)->step() : log_.steps_done());
   }
-  if (giver == nullptr) route.stored = source_->tensors;
-  for (const TensorSpec& table : held_.layout.tensors()) {
-    for (int moment = 0; moment <= 2 && table.kind() == TensorSpec::TABLE; ++moment)
-      route.stored.erase(moment == 0 ? table.name() : MomentName(table.name(), moment));
-  }
+  if (giver == nullptr) route.stored = WithoutTables(*source_, held_.layout);
   relay_.emplace(context_, std::move(route));
 }
 

@@ -28,12 +28,16 @@ class ScriptJob : public JobKind {
   void OnGone(const Member& node, std::optional<std::string> account) override;
   absl::Status OnDisk(const DiskResult& result) override;
   absl::Status Advance() override;
+  void RepeatDiskWork() override;
   void OnEnd() override { incidents_.Flush(); }
   void AddToStatus(proto::JobStatus& status) const override;
+  void Serialize(Snapshot& snapshot) override;
 
  private:
   // What has been done at the call that the members stand at.
   struct Progress {
+    void Serialize(Snapshot& snapshot) { snapshot(call, is_logged, has_checkpoint, has_file); }
+
     int64_t call = -1;
     bool is_logged = false;
     bool has_checkpoint = false;
@@ -64,7 +68,7 @@ class ScriptJob : public JobKind {
   Losses& losses_;
   const Workload& workload_;
   const Workload held_;  // What the servers hold of it.
-  const std::vector<std::string> notes_;
+  std::vector<std::string> notes_;
   ServerGroup servers_;
   Crew crew_{context_};
   Incidents incidents_{context_};

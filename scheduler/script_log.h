@@ -33,6 +33,8 @@ class ScriptLog {
   bool is_closed() const { return last_meeting_ == proto::Stand::CLOSE; }
   void AddToStatus(proto::JobStatus& status) const;
 
+  void Serialize(Snapshot& snapshot) { snapshot(reporter_, cursor_, last_meeting_, pass_, jobs_); }
+
  private:
   Context& context_;
   const Workload& workload_;

@@ -34,13 +34,28 @@ void ScriptSaver::Begin(Relay::Route route, proto::Manifest manifest, std::strin
     lasting.set_name(earlier.name());
     *lasting.mutable_checksums() = earlier.checksums();
   }
+  cut_.Clear();
+  window_ = BlockWindow();
+  relay_.emplace(context_, ToTheDisk(std::move(route)));
+}
+
+Relay::Route ScriptSaver::ToTheDisk(Relay::Route route) {
   route.on_parcel = [this](const Parcel& parcel) { return OnParcel(parcel); };
   route.on_piece = [this](const Parcel::Tensor& tensor, int64_t offset, Bytes bytes) {
     context_.ToDisk(SchedulerEffects::WriteBytes{FileOf(tensor), tensor.name(), offset, bytes});
   };
-  cut_.Clear();
-  window_ = BlockWindow();
-  relay_.emplace(context_, std::move(route));
+  return route;
+}
+
+void ScriptSaver::Serialize(Snapshot& snapshot) {
+  snapshot(clock_, last_, is_publishing_, manifest_, file_, cut_, window_, cut_before_);
+  snapshot.Optional(relay_, context_, ToTheDisk({}));
+}
+
+void ScriptSaver::RepeatDiskWork() {
+  clock_.RepeatDiskWork();
+  if (is_publishing_) context_.ToDisk(SchedulerEffects::Commit());
+  if (relay_) relay_->RepeatDiskWork();
 }
 
 absl::Status ScriptSaver::OnParcel(const Parcel& parcel) {
@@ -136,8 +151,10 @@ void ScriptSaver::OnGone(const Member& node) {
 
 absl::Status ScriptSaver::OnSaved(const CheckpointWriter::Outcome& outcome) {
   if (std::exchange(is_publishing_, false))
-    return outcome.model.ok() ? absl::OkStatus() : Failure(outcome.model.message());
-  clock_.OnSaved(outcome.checkpoint, /*is_routine=*/!context_.interruption);
+    return outcome.model.ok() || WasCutOff(outcome) ? absl::OkStatus()
+                                                    : Failure(outcome.model.message());
+  clock_.OnSaved(outcome, /*is_routine=*/!context_.interruption);
+  if (WasCutOff(outcome)) clock_.GoBackTo(cut_before_);
   // A failure may be that of a lasting file, so the next checkpoint shares none.
   last_ = outcome.checkpoint.ok() ? outcome.manifest : proto::Manifest();
   return absl::OkStatus();

@@ -36,7 +36,11 @@ class ScriptSaver {
   // Fails if the model or a file could not be written.
   absl::Status OnSaved(const CheckpointWriter::Outcome& outcome);
 
+  void RepeatDiskWork();
+  void Serialize(Snapshot& snapshot);
+
  private:
+  Relay::Route ToTheDisk(Relay::Route route);
   absl::Status OnParcel(const proto::Parcel& parcel);
   bool OnBlock(const proto::Block& block, const Bytes& payload);
 

@@ -77,15 +77,18 @@ void ServerGroup::SetUpServers() {
   const bool has_rows = std::any_of(
       layout.tensors().begin() + layout.tables().begin, layout.tensors().end(),
       [&](const proto::TensorSpec& table) { return source_->tensors.contains(table.name()); });
-  loading_ = std::make_shared<const Source>(layout, source_->tensors);
+  loading_ = std::make_shared<const Checkpoint>(*source_);
+  reading_.clear();
   window_ = BlockWindow(has_rows ? layout.num_blocks() : layout.num_chunks());
 }
 
 const Checkpoint& ServerGroup::OnOpened(const FoundCheckpoint& found) {
   for (const std::string& warning : found.warnings) context_.Warn(warning);
   is_opening_ = false;
-  const bool is_later =
-      found.checkpoint.ok() && found.checkpoint->manifest.step() > origin_.manifest.step();
+  // A script's checkpoint may have replaced the origin, which only a mapping then still holds.
+  const bool is_later = found.checkpoint.ok() &&
+                        (found.checkpoint->manifest.step() > origin_.manifest.step() ||
+                         (found.checkpoint->manifest.has_script_state() && LacksBytes(origin_)));
   source_ = is_later ? *found.checkpoint : origin_;
   return *source_;
 }
@@ -133,15 +136,25 @@ void ServerGroup::Load(int block) {
   while (moments > 0 && !layout.IsChunk(block) &&
          !loading_->tensors.contains(MomentName(name_of(layout.PartsOf(block).back()), moments)))
     --moments;
+  reading_.insert(block);
   context_.ToDisk(SchedulerEffects::Read{
-      setup_.generation(), block, [source = loading_, block, seed = context_.job.seed(), moments] {
-        return Bytes::Own(StartingBlock(source->layout, block, seed, source->tensors, moments));
+      setup_.generation(), block, loading_,
+      [layout = layout_, block, seed = context_.job.seed(), moments](const StoredTensors& tensors) {
+        return Bytes::Own(StartingBlock(*layout, block, seed, tensors, moments));
       }});
 }
 
 void ServerGroup::OnRead(const BytesRead& read) {
-  if (is_formed() && read.generation == setup_.generation())
-    context_.Send(ServerOf(read.number).peer, read.bytes).mutable_load()->set_number(read.number);
+  if (!is_formed() || read.generation != setup_.generation()) return;
+  reading_.erase(read.number);
+  context_.Send(ServerOf(read.number).peer, read.bytes).mutable_load()->set_number(read.number);
+}
+
+void ServerGroup::RepeatDiskWork() {
+  if (is_opening_) context_.ToDisk(SchedulerEffects::Open());
+  for (const int block : std::exchange(reading_, {})) {
+    if (is_formed() && loading_) Load(block);
+  }
 }
 
 bool ServerGroup::OnGone(const Member& server) {

@@ -21,6 +21,7 @@ class Answers {
   bool complete() const { return owed_.empty(); }
   int64_t oldest() const { return oldest_; }
   int64_t newest() const { return newest_; }
+  void Serialize(Snapshot& snapshot) { snapshot(generation_, owed_, oldest_, newest_); }
 
  private:
   uint32_t generation_ = 0;
@@ -72,27 +73,30 @@ class ServerGroup {
   bool OnGone(const Member& server);
   void Dissolve();
 
- private:
-  // What the disk's thread makes blocks from.
-  struct Source {
-    Layout layout;
-    StoredTensors tensors;
-  };
+  void RepeatDiskWork();
+  void Serialize(Snapshot& snapshot) {
+    snapshot(origin_, source_, loading_, is_opening_, form_by_, servers_, setup_, window_, reading_,
+             setups_sent_, is_ready_, has_been_ready_);
+  }
 
+ private:
   void SetUpServers();
   void Load(int block);
 
   Context& context_;
   const Workload& workload_;
   const int moments_;
-  const Checkpoint origin_;
+  // For the disk's thread.
+  const std::shared_ptr<const Layout> layout_ = std::make_shared<const Layout>(workload_.layout);
+  Checkpoint origin_;
   std::optional<Checkpoint> source_;  // To load from, until that is done.
-  std::shared_ptr<const Source> loading_;
+  std::shared_ptr<const Checkpoint> loading_;
   bool is_opening_ = false;
   absl::Time form_by_ = context_.now;
   std::vector<const Member*> servers_;
   proto::Setup setup_;
   BlockWindow window_;
+  std::set<int> reading_;             // Those of its blocks that the disk owes.
   PerProcess<uint32_t> setups_sent_;  // To workers: the generation of the latest.
   bool is_ready_ = false;
   bool has_been_ready_ = false;

@@ -95,12 +95,26 @@ absl::StatusOr<std::unique_ptr<JobKind>> Startup::StartIfReady() {
   if (first == context_.roster.workers().end() ||
       !std::ranges::all_of(context_.roster.nodes(), is_ready))
     return nullptr;
-  if (std::ranges::any_of(context_.roster.workers(), [](const Member& worker) {
-        return worker.is_present() && worker.ready->kind() == proto::Ready::COLLECTIVES;
-      }))
-    return CollectiveJob::Start(context_, programs_);
-  return first->ready->kind() == proto::Ready::KEYS ? KeyJob::Start(context_, *first)
-                                                    : StartTraining();
+  const bool has_ranks = std::ranges::any_of(context_.roster.workers(), [](const Member& worker) {
+    return worker.is_present() && worker.ready->kind() == proto::Ready::COLLECTIVES;
+  });
+  started_ = has_ranks ? proto::Ready::COLLECTIVES : first->ready->kind();
+  if (has_ranks) return CollectiveJob::Start(context_, programs_);
+  return started_ == proto::Ready::KEYS ? KeyJob::Start(context_, *first) : StartTraining();
+}
+
+std::unique_ptr<JobKind> Startup::Blank() {
+  if (started_ == proto::Ready::COLLECTIVES)
+    return std::make_unique<CollectiveJob>(context_, programs_);
+  if (started_ == proto::Ready::KEYS) return std::make_unique<KeyJob>(context_);
+  return MakeTraining({}, {});
+}
+
+std::unique_ptr<JobKind> Startup::MakeTraining(const Checkpoint& origin,
+                                               std::vector<std::string> notes) {
+  if (workload_.model.kind() == proto::Ready::NATIVE)
+    return std::make_unique<Training>(context_, workload_, origin, std::move(notes));
+  return std::make_unique<ScriptJob>(context_, losses_, workload_, origin, std::move(notes));
 }
 
 absl::StatusOr<std::unique_ptr<JobKind>> Startup::StartTraining() {
@@ -128,14 +142,16 @@ absl::StatusOr<std::unique_ptr<JobKind>> Startup::StartTraining() {
       RETURN_IF_ERROR(CheckStoredShapes(workload_.layout, origin.tensors));
   } else if (!job.init_from().empty()) {
     origin.tensors = std::exchange(files_.starting_weights, {});
+    origin.init_from_written_at = files_.starting_weights_written_at;
+    *origin.manifest.mutable_job() = job;
+    *origin.manifest.mutable_tensors() = workload_.layout.tensors();
     ASSIGN_OR_RETURN(const std::vector<std::string> left_out,
                      InContext(job.init_from(), FitWeights(workload_.layout.tensors(),
                                                            job.num_classes() > 0, origin.tensors)));
     notes.insert(notes.end(), left_out.begin(), left_out.end());
   }
-  if (is_native) return std::make_unique<Training>(context_, workload_, origin, std::move(notes));
-  AddWhatFormat1Lacks(files_.metrics, origin);
-  return std::make_unique<ScriptJob>(context_, losses_, workload_, origin, std::move(notes));
+  if (!is_native) AddWhatFormat1Lacks(std::exchange(files_.metrics, {}), origin);
+  return MakeTraining(origin, std::move(notes));
 }
 
 absl::Status Startup::AdoptFlagsOfScript() {

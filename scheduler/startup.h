@@ -9,7 +9,12 @@ namespace lockstep {
 
 // The content of the files that the job names and that only the scheduler's host needs to have.
 struct JobFiles {
+  void Serialize(Snapshot& snapshot) {
+    snapshot(starting_weights, starting_weights_written_at, model_text, resumed, metrics, changes);
+  }
+
   StoredTensors starting_weights;
+  int64_t starting_weights_written_at = 0;
   std::optional<std::string> model_text;
   std::optional<Checkpoint> resumed;
   std::string metrics;  // The text of metrics.jsonl, for a script that resumes from format 1.
@@ -33,6 +38,9 @@ class Startup : public JobKind {
   // or decided. What it returns must not outlive it.
   absl::StatusOr<std::unique_ptr<JobKind>> StartIfReady();
 
+  // A job of the kind that it has last started, for a snapshot to be read into.
+  std::unique_ptr<JobKind> Blank();
+
   bool may_have_ranks() const override { return true; }
   absl::StatusOr<bool> OnMessage(const Member& /*from*/, const proto::Control& /*message*/,
                                  const Bytes& /*payload*/) override {
@@ -41,9 +49,11 @@ class Startup : public JobKind {
   void OnGone(const Member& node, std::optional<std::string> account) override;
   absl::Status Advance() override;
   void AddToStatus(proto::JobStatus& status) const override;
+  void Serialize(Snapshot& snapshot) override { snapshot(files_, workload_, started_); }
 
  private:
   absl::StatusOr<std::unique_ptr<JobKind>> StartTraining();
+  std::unique_ptr<JobKind> MakeTraining(const Checkpoint& origin, std::vector<std::string> notes);
   absl::Status AdoptFlagsOfScript();
 
   Context& context_;
@@ -51,6 +61,7 @@ class Startup : public JobKind {
   Losses& losses_;
   JobFiles files_;
   Workload workload_;
+  proto::Ready::Kind started_ = proto::Ready::NATIVE;
 };
 
 }  // namespace lockstep

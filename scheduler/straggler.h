@@ -5,6 +5,7 @@
 #include <set>
 
 #include "proto/control.pb.h"
+#include "scheduler/snapshot.h"
 
 namespace lockstep {
 
@@ -21,8 +22,12 @@ class StragglerWatch {
   // Reports each worker once at most.
   std::optional<Finding> Add(const proto::StepReport& report);
 
+  void Serialize(Snapshot& snapshot) { snapshot(steps_, seconds_, late_, named_); }
+
  private:
   struct Lateness {
+    void Serialize(Snapshot& snapshot) { snapshot(steps, seconds); }
+
     int64_t steps = 0;
     double seconds = 0;
   };

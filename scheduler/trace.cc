@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 
 namespace lockstep {
 
@@ -11,7 +12,9 @@ TraceWriter::~TraceWriter() {
 }
 
 TraceWriter::Track& TraceWriter::TrackOf(const std::string& name, std::string& events) {
-  const auto [entry, is_new] = tracks_.try_emplace(name, static_cast<int>(tracks_.size()) + 1);
+  constexpr int kTracksOfAScheduler = 100'000;
+  const auto [entry, is_new] = tracks_.try_emplace(
+      name, takeovers_ % 10'000 * kTracksOfAScheduler + static_cast<int>(tracks_.size()) + 1);
   if (is_new)
     absl::StrAppend(&events, ",\n", R"({"ph":"M","name":"process_name","pid":)", entry->second.id,
                     R"(,"args":{"name":")", name, "\"}}");
@@ -54,10 +57,26 @@ absl::Status TraceWriter::AddLine(const std::string& text, absl::Time now) {
                              event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)));
 }
 
+// Its last event may be torn, or followed by the closing bracket.
+absl::Status TraceWriter::OpenEarlierFile() {
+  ASSIGN_OR_RETURN(const Bytes earlier, MapFile(path_));
+  std::string_view whole = earlier.view();
+  const size_t last_event = whole.rfind(",\n");
+  if (last_event == std::string_view::npos) return absl::OkStatus();
+  absl::ConsumeSuffix(&whole, "\n]\n");
+  if (!nlohmann::json::accept(whole.substr(last_event + 2))) whole = whole.substr(0, last_event);
+  bytes_ += std::ssize(whole);
+  std::error_code error;
+  std::filesystem::resize_file(path_, whole.size(), error);
+  ASSIGN_OR_RETURN(file_, AppendFile::Open(path_));
+  return absl::OkStatus();
+}
+
 absl::Status TraceWriter::Append(const std::string& events) {
   constexpr int64_t kLimitBytes = 200'000'000;
   if (has_failed_ || events.empty()) return absl::OkStatus();
   absl::Status status = [&]() -> absl::Status {
+    if (!file_ && takeovers_ > 0 && Exists(path_)) RETURN_IF_ERROR(OpenEarlierFile());
     bytes_ += std::ssize(events);
     if (bytes_ > kLimitBytes)
       return Failure(path_, " has reached its limit of ", BytesText(kLimitBytes));

@@ -13,8 +13,13 @@ namespace lockstep {
 // A file that lacks its last bracket, as after a crash, opens too.
 class TraceWriter {
  public:
-  TraceWriter(const std::string& folder, absl::Time now)
-      : path_(folder + "/trace.json"), start_(now) {}
+  struct Start {
+    absl::Time time;    // Of the job.
+    int takeovers = 0;  // After one, the file goes on with new tracks.
+  };
+
+  TraceWriter(const std::string& folder, Start start)
+      : path_(folder + "/trace.json"), start_(start.time), takeovers_(start.takeovers) {}
   TraceWriter(const TraceWriter&) = delete;
   ~TraceWriter();
 
@@ -31,10 +36,12 @@ class TraceWriter {
   };
 
   Track& TrackOf(const std::string& name, std::string& events);
+  absl::Status OpenEarlierFile();
   absl::Status Append(const std::string& events);
 
   const std::string path_;
   const absl::Time start_;
+  const int takeovers_;
   std::optional<AppendFile> file_;
   int64_t bytes_ = 0;
   bool has_failed_ = false;

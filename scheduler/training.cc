@@ -20,6 +20,17 @@ Training::Training(Context& context, const Workload& workload, const Checkpoint&
   checkpointer_.clock().Start(origin, Describe());
 }
 
+void Training::Serialize(Snapshot& snapshot) {
+  snapshot(notes_, servers_, assigner_, reporter_, incidents_, checkpointer_, cursor_, budget_,
+           is_saving_);
+  snapshot.Optional(pass_, PartsOfPass(), proto::Plan());
+}
+
+void Training::RepeatDiskWork() {
+  checkpointer_.clock().RepeatDiskWork();
+  servers_.RepeatDiskWork();
+}
+
 proto::Manifest Training::Describe() const {
   return workload_.Describe(context_.job, cursor_, reporter_.tallies());
 }
@@ -87,14 +98,13 @@ absl::Status Training::OnDisk(const DiskResult& result) {
     return absl::OkStatus();
   }
   const auto& saved = std::get<CheckpointWriter::Outcome>(result);
-  const Purpose purpose = checkpointer_.OnSaved(saved.checkpoint);
+  const std::optional<Purpose> purpose = checkpointer_.OnSaved(saved);
   if (purpose == Purpose::kStop) context_.End(*context_.interruption);
   if (purpose != Purpose::kResult) return absl::OkStatus();
   if (!saved.model.ok()) return Failure(saved.model.message());
   LogClosing(context_);
-  context_.End(0, Count(reporter_.steps_done(), "update"), " in ",
-               DurationText(context_.now - context_.start), "; the model is in ",
-               ModelPath(context_.job.out()));
+  context_.End(0, Count(reporter_.steps_done(), "update"), " in ", DurationText(context_.Elapsed()),
+               "; the model is in ", ModelPath(context_.job.out()));
   return absl::OkStatus();
 }
 
@@ -150,8 +160,7 @@ void Training::BeginWhatIsNext() {
   if (is_saving_) return;
   if (const std::optional<proto::Plan> plan = passes_.PlanAt(cursor_)) {
     if (!plan->validation()) budget_ = plan->budget();
-    pass_.emplace(Pass::Parts{context_, servers_, passes_, assigner_, reporter_, incidents_},
-                  *plan);
+    pass_.emplace(PartsOfPass(), *plan);
     return;
   }
   reporter_.EndEpoch(cursor_.epoch());

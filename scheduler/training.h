@@ -26,20 +26,25 @@ class Training : public JobKind {
   void OnGone(const Member& node, std::optional<std::string> account) override;
   absl::Status OnDisk(const DiskResult& result) override;
   absl::Status Advance() override;
+  void RepeatDiskWork() override;
   void OnEnd() override { incidents_.Flush(); }
   void AddToStatus(proto::JobStatus& status) const override;
+  void Serialize(Snapshot& snapshot) override;
 
  private:
   bool OnServerMessage(const Member& server, const proto::Control& message, const Bytes& payload);
   bool OnWorkerMessage(const Member& worker, const proto::Control& message);
   absl::Status AdvanceServers();
   void BeginWhatIsNext();
+  Pass::Parts PartsOfPass() {
+    return {context_, servers_, passes_, assigner_, reporter_, incidents_};
+  }
   proto::Manifest Describe() const;
 
   Context& context_;
   const Workload& workload_;
   const NativePasses passes_{context_, workload_};
-  const std::vector<std::string> notes_;
+  std::vector<std::string> notes_;
   ServerGroup servers_;
   Assigner assigner_{context_, servers_};
   Reporter reporter_{context_, workload_.layout};

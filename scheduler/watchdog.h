@@ -17,6 +17,10 @@ class Watchdog {
   void CheckProgress();
   void CheckDisk();
 
+  void Serialize(Snapshot& snapshot) {
+    snapshot(last_progress_, last_warning_, last_disk_warning_);
+  }
+
  private:
   std::vector<const Member*> BusyWorkers() const;
   std::string Disk() const { return "the disk of " + context_.job.out(); }

@@ -41,6 +41,7 @@ class Driver {
       }
       if (link_.TakeHeartbeatTurn()) {
         RETURN_IF_ERROR(link_.Check());
+        if (has_overflowed_) return Failure("the scheduler takes no more messages");
         SendHeartbeat();
       }
       // One busy worker must not keep the heartbeat from being sent, or the scheduler waiting.
@@ -117,7 +118,8 @@ class Driver {
 
   void CarryOut(ServerEffects& effects) {
     for (const auto& send : effects.to_workers) port_->Send(send);
-    for (auto& [message, payload] : effects.to_scheduler) link_.Send(std::move(message), payload);
+    for (auto& [message, payload] : effects.to_scheduler)
+      has_overflowed_ = has_overflowed_ || !link_.Send(std::move(message), payload);
     effects.to_workers.clear();
     effects.to_scheduler.clear();
   }
@@ -129,6 +131,7 @@ class Driver {
   std::unique_ptr<Service> service_;
   std::optional<WorkerPort> port_;
   ServerEffects effects_;
+  bool has_overflowed_ = false;  // A message to the scheduler found no room, so none may follow.
 };
 
 absl::StatusOr<int> RunServer(const NodeOptions& options) {

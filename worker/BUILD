@@ -29,6 +29,7 @@ cc_binary(
         "//engine:hardware",
         "//job",
         "//job:environment",
+        "//net:protocol",
         "//protocol:outcome",
         "@conda//:glog",
     ],

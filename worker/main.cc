@@ -6,6 +6,7 @@
 #include "engine/hardware.h"
 #include "job/environment.h"
 #include "job/job.h"
+#include "net/protocol.h"
 #include "protocol/outcome.h"
 #include "worker/trainer.h"
 
@@ -141,7 +142,7 @@ absl::StatusOr<int> RunWorker(const NodeOptions& options) {
   Control message;
   *message.mutable_failure() = OutcomeOf(status);
   connections->Tell(std::move(message));
-  if (const auto outcome = connections->AwaitEnd(NodeTimeout(options.job)))
+  if (const auto outcome = connections->AwaitEnd(NodeTimeout(options.job) + kTimeForTakeover))
     return outcome->exit_status();
   return status;
 }

@@ -1,7 +1,10 @@
 """The three binaries start with only the DMLC_* variables and a secret, in any order."""
 
+import re
+import signal
 import socket
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,6 +12,10 @@ from support import oracle
 from support.jobs import ENDLESS, LOCKSTEP, TREE, lockstep, wait_until
 
 SECRET = "a secret of the tests, long enough"
+
+
+def journals():
+    return set(Path("/dev/shm").glob("lockstep-journal-*"))
 
 
 @pytest.fixture
@@ -23,15 +30,19 @@ def start(launch):
         "DMLC_NUM_SERVER": "1",
     }
 
-    def start(role, *flags, cwd=launch.folder, **variables):
-        out = launch.folder / f"{role}{len(launch.jobs)}"
+    def start(role, *flags, cwd=launch.folder, out=None, **variables):
+        out = out or launch.folder / f"{role}{len(launch.jobs)}"
         command = [TREE / "bin" / f"lockstep-{role}", *flags, *([f"--out={out}"] if role == "scheduler" else [])]
         return launch.spawn(
             command, out, cwd=cwd, env={**common, "DMLC_ROLE": role, "LOCKSTEP_SECRET": SECRET, **variables}
         )
 
     start.port = port
-    return start
+    before = journals()
+    yield start
+    launch.stop()
+    for journal in journals() - before:  # Of schedulers that were killed.
+        journal.unlink(missing_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +132,45 @@ def test_without_a_launcher_nodes_come_and_go_and_the_scheduler_is_missed(start)
     scheduler.process.kill()
     for node in (server, first, second):
         assert "the scheduler" in node.finish(1, seconds=15).last_line
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+def test_a_scheduler_that_is_started_again_takes_over_and_the_old_one_cannot_wake_up(start, long_job, how):
+    flags, reference = [*long_job[0], "--node_timeout=4"], long_job[1]
+    before = journals()
+    first, server, worker, lost = start("scheduler", *flags), start("server"), start("worker"), start("worker")
+    first.reach(30)
+    held = first.process_of("worker 0")
+    held.suspend()  # So that the job is still there.
+    assert "has a scheduler already" in start("scheduler", *flags).finish(1).last_line
+    first.process.send_signal(how)
+    held.resume()
+    lost.process.kill()
+    if how == signal.SIGKILL:
+        assert "--lr=0.5, but the scheduler with" in start("scheduler", *flags, "--lr=0.5").finish(2).last_line
+    second, newcomer = start("scheduler", *flags, "--resume=auto", out=first.out), start("worker")
+    second.wait_for("takes over")
+    first.finish(-signal.SIGKILL)
+    for node in (second, server, worker, newcomer):
+        node.finish()
+    assert second.bits == reference.bits
+    assert second.figures == reference.figures
+    log = (second.out / "logs" / "scheduler.log").read_text()
+    assert re.findall("Epoch.*Validation.*", log) == re.findall("Epoch.*Validation.*", reference.log)
+    assert log.count("the new one takes over") == 1
+    assert journals() <= before
+
+
+def test_a_job_whose_nodes_are_all_killed_resumes_on_the_same_port(start, long_job):
+    flags, reference = [*long_job[0], "--checkpoint_steps=10"], long_job[1]
+    first, *others = start("scheduler", *flags), start("server"), start("worker"), start("worker")
+    first.wait_for("Checkpoint of step 20")
+    for node in (first, *others):
+        node.process.kill()
+        node.finish(-signal.SIGKILL)
+    nodes = start("scheduler", "--resume", out=first.out), start("server"), start("worker"), start("worker")
+    assert [node.finish() for node in nodes][0].bits == reference.bits
+    assert "Resuming from the checkpoint" in nodes[0].log
 
 
 def test_nodes_do_not_wait_for_ever(start):

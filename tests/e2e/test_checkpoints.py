@@ -40,7 +40,7 @@ def test_a_signal_writes_a_checkpoint_and_prints_the_command_that_resumes(launch
 def test_after_the_scheduler_is_lost_other_nodes_resume_in_the_middle_of_an_epoch(launch, long_job):
     flags, reference = long_job
     # The checkpoints' steps are 32, 64, ..., and an epoch has 21.
-    job = launch.start("-n", 2, "-s", 1, *flags, "--checkpoint_steps=32").reach(70)
+    job = launch.start("-n", 2, "-s", 1, *flags, "--checkpoint_steps=32", "--max_restarts=0").reach(70)
     family = job.descendants()
     job.process_of("scheduler").kill()
     job.finish(1)

@@ -135,7 +135,7 @@ def test_status_shows_who_waits_for_whom(launch):
 
 def test_status_knows_how_a_job_ended(launch, small_job):
     assert small_job[1].status()["state"] == "finished"
-    job = launch.start(*ENDLESS).training()
+    job = launch.start(*ENDLESS, "--max_restarts=0").training()
     job.process_of("scheduler").kill()
     job.finish(1)
     assert job.status()["state"] == "failed"

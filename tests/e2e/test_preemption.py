@@ -65,7 +65,7 @@ def test_a_job_that_fails_to_start_does_not_detach(launch):
 @pytest.mark.parametrize("fault", ["the scheduler is killed", "a program fails after the job"])
 def test_the_status_file_tells_of_a_failure_that_the_scheduler_cannot(launch, fault):
     if fault == "the scheduler is killed":
-        job = launch.start(*ENDLESS).training()
+        job = launch.start(*ENDLESS, "--max_restarts=0").training()
         job.process_of("scheduler").send_signal(signal.SIGKILL)
         job.finish(1)
     else:

@@ -5,6 +5,7 @@ unit_test(
     deps = [
         "//base",
         "//net",
+        "//net:session",
         "//proto:control",
         "@conda//:zeromq",
     ],

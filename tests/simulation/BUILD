@@ -21,6 +21,7 @@ cc_library(
         "//job",
         "//job:run_folder",
         "//net",
+        "//net:session",
         "//proto:control",
         "//proto:exchange",
         "//protocol:layout",

@@ -1,7 +1,6 @@
 #include "tests/simulation/cluster.h"
 
 #include "job/job.h"
-#include "job/run_folder.h"
 #include "server/services.h"
 #include "tests/support/fixtures.h"
 
@@ -38,27 +37,18 @@ proto::Job JobFor(const SimulatedCluster::Options& options) {
 
 }  // namespace
 
-SimulatedCluster::Disk::Disk() {
-  files.MakeFolders(kRunFolder).IgnoreError();
-  files.Sync("").IgnoreError();
-}
-
-std::string SimulatedCluster::Disk::Model() {
-  return std::string(files.Map(ModelPath(kRunFolder)).value_or(Bytes()).view());
-}
-
 SimulatedCluster::SimulatedCluster(Options options)
     : options_(std::move(options)),
       job_(JobFor(options_)),
       layout_(LayoutOf(options_.workload)),
       invariants_(layout_, Staleness(job_), options_.history),
       network_(options_.seed, options_.wire_fault_rate),
-      scheduler_process_(network_.NewProcess()),
-      scheduler_(job_, options_.workers, options_.servers, {.resumed = options_.resumed},
-                 network_.now()),
-      archive_(disk().files, kRunFolder) {
+      scheduler_(
+          {network_, disk(), invariants_, log, options_.has_slow_disk, options_.keeps_journal},
+          std::make_unique<DurableCore>(
+              DurableCore::Origin{job_, options_.workers, options_.servers}, job_,
+              JobFiles{.resumed = options_.resumed})) {
   Start(proto::LAUNCHER, launchers_++, 0);
-  Tick();
 }
 
 void SimulatedCluster::RunFor(absl::Duration time) {
@@ -71,12 +61,9 @@ void SimulatedCluster::Start(proto::Role role, int rank, int restarts, int new_w
   Node& node = nodes_.emplace_back(role, rank, restarts, number, network_.NewProcess());
   by_name_[NameOf(role, rank)] = by_name_[PeerOf(number)] = &node;
   node.new_workers = new_workers;
-  node.uplink = network_.Connect(node.process, scheduler_process_);
+  node.uplink = scheduler_.Connect(node.process, PeerOf(number));
   node.uplink->handler = [this, &node](const auto& message) {
     OnControl(node, std::get<Control>(message.header), message.payload);
-  };
-  node.uplink->other->handler = [this, number](const auto& message) {
-    SendToScheduler(PeerOf(number), std::get<Control>(message.header), message.payload);
   };
   if (role == proto::WORKER) node.worker = NewWorker(node);
   Control message;
@@ -131,12 +118,6 @@ void SimulatedCluster::Beat(Node& node) {
   network_.After(kBeat, node.process, [this, &node] { Beat(node); });
 }
 
-void SimulatedCluster::Tick() {
-  scheduler_.OnTick(network_.now());
-  CarryOutScheduler();
-  network_.After(kBeat, scheduler_process_, [this] { Tick(); });
-}
-
 void SimulatedCluster::Exit(Node& node, int status, bool by_itself) {
   node.process->is_dead = true;
   Control message;
@@ -150,10 +131,8 @@ void SimulatedCluster::Exit(Node& node, int status, bool by_itself) {
   if (node.role == proto::LAUNCHER) return;
   Tell(nodes_[0], message);
   // The scheduler may see the connection close before it hears from the launcher.
-  network_.After(network_.Delay(absl::Seconds(1)), nullptr, [this, &node] {
-    scheduler_.OnPeerGone(PeerOf(node.number), network_.now());
-    CarryOutScheduler();
-  });
+  network_.After(network_.Delay(absl::Seconds(1)), nullptr,
+                 [this, &node] { scheduler_.On(DurableCore::PeerGone{PeerOf(node.number)}); });
 }
 
 bool SimulatedCluster::Kill(const std::string& node) {
@@ -182,14 +161,10 @@ bool SimulatedCluster::Terminate(const std::string& node) {
 
 void SimulatedCluster::Join(int workers) { Start(proto::LAUNCHER, launchers_++, 0, workers); }
 
-void SimulatedCluster::Interrupt() {
-  scheduler_.Interrupt(OutcomeOf(130, "interrupted"), network_.now());
-  CarryOutScheduler();
-}
+void SimulatedCluster::Interrupt() { scheduler_.On(OutcomeOf(130, "interrupted")); }
 
 void SimulatedCluster::CutPower(std::mt19937_64& random) {
-  disk().files.fails = [calls = static_cast<int>(random() % 20)]() mutable { return calls-- <= 0; };
-  for (const SchedulerEffects::DiskWork& work : disk_work_) archive_.Do(work);
+  scheduler_.AbandonDiskWork(static_cast<int>(random() % 20));
   disk().files.CutPower(random);
   disk().files.fails = [] { return true; };
 }
@@ -279,10 +254,11 @@ void SimulatedCluster::CarryOut(Node& server) {
 
 void SimulatedCluster::SendToScheduler(const std::string& node, Control message,
                                        const Bytes& payload) {
-  if (!message.has_protocol_version()) message.set_protocol_version(kProtocolVersion);
-  scheduler_.OnMessage(by_name_.contains(node) ? PeerOf(by_name_[node]->number) : node, message,
-                       payload, network_.now());
-  CarryOutScheduler();
+  if (by_name_.contains(node)) {
+    Tell(*by_name_[node], std::move(message), payload);
+  } else {
+    scheduler_.OnStranger(node, {std::move(message), payload});
+  }
 }
 
 void SimulatedCluster::SendToServer(int server, int worker,
@@ -302,45 +278,6 @@ void SimulatedCluster::SendToWorker(int rank, int server, const Exchange& messag
                                     const Bytes& payload) {
   if (Node* node = Find(NameOf(proto::WORKER, rank)))
     node->worker->OnExchange(server, {message, payload});
-}
-
-void SimulatedCluster::BeginDiskWork() {
-  const bool syncs = std::holds_alternative<SchedulerEffects::Commit>(disk_work_.front()) ||
-                     std::holds_alternative<SchedulerEffects::Open>(disk_work_.front());
-  const absl::Duration time = syncs                    ? network_.Delay(absl::Seconds(1))
-                              : options_.has_slow_disk ? network_.Delay(absl::Milliseconds(100))
-                                                       : absl::ZeroDuration();
-  network_.After(time, disk_process_, [this] {
-    const DiskResult result = archive_.Do(disk_work_.front());
-    disk_work_.pop_front();
-    if (!disk_work_.empty()) BeginDiskWork();
-    scheduler_.OnDisk(result, network_.now());
-    CarryOutScheduler();
-  });
-}
-
-void SimulatedCluster::CarryOutScheduler() {
-  SchedulerEffects effects = scheduler_.TakeEffects();
-  invariants_.OnSchedulerEffects(effects);
-  for (const auto& line : effects.lines)
-    absl::StrAppend(&log, absl::FormatDuration(network_.now() - absl::Time()), " ", line.text,
-                    "\n");
-  std::vector<Figures>& epochs = disk().epochs;
-  if (effects.resumes_at_epoch)
-    epochs.resize(std::min<size_t>(epochs.size(), *effects.resumes_at_epoch));
-  epochs.insert(epochs.end(), effects.epochs.begin(), effects.epochs.end());
-  for (const SchedulerEffects::DiskWork& work : effects.disk) {
-    disk_work_.push_back(work);
-    if (disk_work_.size() == 1) BeginDiskWork();
-  }
-  invariants_.Require(disk_work_.size() <= 48, "work for a slow disk does not pile up");
-  for (auto& [peer, message, payload] : effects.messages) {
-    if (by_name_.contains(peer)) {
-      network_.Send(by_name_[peer]->uplink->other, {std::move(message), payload});
-    } else if (message.has_stop()) {
-      absl::StrAppend(&log, "(to ", peer, ": ", message.stop().reason(), ")\n");
-    }
-  }
 }
 
 }  // namespace lockstep

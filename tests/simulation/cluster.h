@@ -4,11 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "scheduler/archive.h"
-#include "scheduler/core.h"
-#include "tests/simulation/invariants.h"
 #include "tests/simulation/programs.h"
-#include "tests/support/memory_file_system.h"
+#include "tests/simulation/scheduler_process.h"
 
 namespace lockstep {
 
@@ -16,16 +13,8 @@ namespace lockstep {
 // decides every delay and every fault of the wires. Nodes are named as in the log: "worker 1".
 class SimulatedCluster {
  public:
-  static constexpr const char* kRunFolder = "run";
-
-  // What outlasts the scheduler.
-  struct Disk {
-    Disk();
-    std::string Model();  // The bytes of the final weights' file, if there is one.
-
-    MemoryFileSystem files;
-    std::vector<Figures> epochs;
-  };
+  using Disk = SimulatedDisk;
+  static constexpr const char* kRunFolder = Disk::kRunFolder;
 
   struct Options {
     std::string flags;
@@ -42,14 +31,14 @@ class SimulatedCluster {
     std::shared_ptr<Disk> disk = std::make_shared<Disk>();
     std::optional<Checkpoint> resumed;
     std::shared_ptr<WeightHistory> history;
+    bool keeps_journal = false;
   };
 
   explicit SimulatedCluster(Options options);
 
   // Returns false once the scheduler would exit, or an invariant has been broken.
   bool Step() {
-    return !scheduler_.CanExit(network_.now()) && (!stops_at_violation || violation().empty()) &&
-           network_.Step();
+    return !scheduler_.CanExit() && (!stops_at_violation || violation().empty()) && network_.Step();
   }
   void RunFor(absl::Duration time = absl::Hours(24));
 
@@ -58,7 +47,9 @@ class SimulatedCluster {
   bool Pause(const std::string& node, absl::Duration time);
   bool Stick(const std::string& worker);    // Its next computation never ends.
   bool Terminate(const std::string& node);  // With SIGTERM.
-  void StallDisk(absl::Duration time) { disk_process_->paused_until = network_.now() + time; }
+  void StallDisk(absl::Duration time) { scheduler_.StallDisk(time); }
+  // Needs a journal. Another takes over after `pause`, which stands for a freeze too.
+  void KillScheduler(absl::Duration pause) { scheduler_.Kill(pause); }
   void Join(int workers);
   void Interrupt();
   // The scheduler's host loses its power, perhaps in the middle of a commit.
@@ -70,8 +61,8 @@ class SimulatedCluster {
   void SendToWorker(int rank, int server, const proto::Exchange& message, const Bytes& payload);
 
   SimulatedNetwork& network() { return network_; }
-  SchedulerCore& scheduler() { return scheduler_; }
-  proto::JobStatus Status() const { return scheduler_.Status(network_.now()); }
+  const SchedulerCore& scheduler() const { return scheduler_.core().core(); }
+  proto::JobStatus Status() const { return scheduler_.core().Status(network_.now()); }
   Disk& disk() const { return *options_.disk; }
   const std::string& violation() const { return invariants_.violation(); }
 
@@ -101,15 +92,12 @@ class SimulatedCluster {
   Node* Find(const std::string& name);
   void Tell(const Node& node, proto::Control message, const Bytes& payload = {});
   void Beat(Node& node);
-  void Tick();
   void Exit(Node& node, int status, bool by_itself);
   void OnControl(Node& node, const proto::Control& message, const Bytes& payload);
   void OnLauncherMessage(const Node& launcher, const proto::Control& message);
   void OnServerControl(Node& node, const proto::Control& message, const Bytes& payload);
   WorkerProcess::Server ConnectToServer(Node& from, const proto::Setup& setup, int place,
                                         const Bytes& memory);
-  void CarryOutScheduler();
-  void BeginDiskWork();
   void CarryOut(Node& server);
 
   const Options options_;
@@ -117,11 +105,7 @@ class SimulatedCluster {
   const Layout layout_;
   Invariants invariants_;
   SimulatedNetwork network_;
-  SimulatedNetwork::Process* scheduler_process_;
-  SchedulerCore scheduler_;
-  Archive archive_;
-  std::deque<SchedulerEffects::DiskWork> disk_work_;
-  SimulatedNetwork::Process* disk_process_ = network_.NewProcess();
+  SchedulerProcess scheduler_;
   std::map<std::string, Node*> by_name_;  // The latest, and each by its peer.
   int launchers_ = 0;
   std::deque<Node> nodes_;  // Every process that there has been. Last, since they use the rest.

@@ -17,6 +17,7 @@ void Invariants::OnSchedulerEffects(const SchedulerEffects& effects) {
     Require(is_new || std::ranges::equal(known->second.slice_workers(), plan.slice_workers()),
             "all nodes get the same slices for generation ", plan.generation());
   }
+  if (effects.resumes_at_epoch) last_epoch_ = *effects.resumes_at_epoch - 1;
   for (const Figures& epoch : effects.epochs) {
     Require(epoch[0].second == last_epoch_.value_or(epoch[0].second - 1) + 1,
             "each epoch is written once, in order");

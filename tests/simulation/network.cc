@@ -27,6 +27,10 @@ Session<std::shared_ptr<const SimulatedNetwork::Message>>::Wire SimulatedNetwork
     for (int copies = Chance(2 * fault_rate_) ? 2 : 1; copies > 0; --copies) {
       After(Delay(absl::Milliseconds(30)), from->other->process,
             [this, to = from->other, stamp, message] {
+              if (to->frame_handler) {
+                to->frame_handler(stamp, message);
+                return;
+              }
               for (const auto& due : to->session.Take(stamp, message, WireFrom(to))) {
                 if (!to->process->is_dead) to->handler(*due);
               }
@@ -37,6 +41,12 @@ Session<std::shared_ptr<const SimulatedNetwork::Message>>::Wire SimulatedNetwork
 
 void SimulatedNetwork::Send(End* from, Message message) {
   from->session.Send(std::make_shared<const Message>(std::move(message)), WireFrom(from));
+}
+
+void SimulatedNetwork::Reconnect(End* caller, Process* listener) {
+  caller->other->process = listener;
+  After(Delay(absl::Milliseconds(200)), caller->process,
+        [this, caller] { caller->session.Reconnected(WireFrom(caller)); });
 }
 
 void SimulatedNetwork::After(absl::Duration delay, Process* process, std::function<void()> action) {

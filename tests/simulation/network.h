@@ -30,6 +30,8 @@ class SimulatedNetwork {
   struct End {
     Process* process = nullptr;
     Handler handler;
+    // In place of that and the session, for a process that keeps its sessions itself.
+    std::function<void(Stamp, const std::shared_ptr<const Message>&)> frame_handler;
     Session<std::shared_ptr<const Message>> session{1 << 16};
     End* other = nullptr;
     bool is_caller = false;
@@ -50,6 +52,12 @@ class SimulatedNetwork {
   // Returns the caller's end.
   End* Connect(Process* caller, Process* listener);
   void Send(End* from, Message message);
+  // For an end that has a frame handler. A receipt has no message.
+  void SendFrame(End* from, Stamp stamp, const std::shared_ptr<const Message>& message) {
+    WireFrom(from)(stamp, message);
+  }
+  // `listener` takes the place of the process that `caller` was connected to.
+  void Reconnect(End* caller, Process* listener);
 
   // `action` waits while `process` is paused, and is dropped once it is dead.
   void After(absl::Duration delay, Process* process, std::function<void()> action);

@@ -134,6 +134,10 @@ struct Faults {
 
 void Disturb(SimulatedCluster& cluster, const Options& options, Faults& faults) {
   SimulatedNetwork& network = cluster.network();
+  if (options.keeps_journal && network.Chance(0.5)) {
+    cluster.KillScheduler(absl::Milliseconds(network.Below(network.Chance(0.2) ? 30'000 : 300)));
+    if (network.Chance(0.5)) return;
+  }
   const std::string worker = absl::StrCat("worker ", network.Below(options.workers));
   const bool is_server = network.Chance(0.35);
   const std::string node =
@@ -180,6 +184,8 @@ std::string NameOfFailure(const std::string& reason, const std::string& log, con
   const Ready::Kind kind = job.workload.kind;
   if (faults.is_interrupted && reason == "interrupted") return "interrupted";
   if (faults.has_disk_error && says("the disk has failed")) return "no room for the model";
+  if ((faults.has_disk_error || faults.has_damage) && says("the scheduler that took over cannot"))
+    return "damage found by a takeover";
   if (job.workload.deadlocks && says("the workers wait for one another")) return "deadlock named";
   if (!faults.has_struck_worker && !faults.has_struck_server) return "";
   if (absl::StrContains(
@@ -195,8 +201,9 @@ std::string NameOfFailure(const std::string& reason, const std::string& log, con
   return (max_restarts == 0 || kind == Ready::KEYS) && says(" was lost (") ? "loss named" : "";
 }
 
-// Returns how it ended.
-std::string RunSchedule(uint64_t seed, const Options& job, std::mt19937_64& random) {
+// Returns how it ended. `takeovers` counts the jobs that finish under another scheduler.
+std::string RunSchedule(uint64_t seed, const Options& job, std::mt19937_64& random,
+                        std::map<Ready::Kind, int64_t>& takeovers) {
   Options options = job;
   const int max_restarts = random() % 4 == 0 ? 0 : 20;
   absl::StrAppend(&options.flags,
@@ -205,6 +212,7 @@ std::string RunSchedule(uint64_t seed, const Options& job, std::mt19937_64& rand
   options.workload.shards_are_private = job.workload.shards.size() > 1 && random() % 2 == 0;
   options.history = Undisturbed(job).history;
   options.has_slow_disk = seed % 2 == 1;  // These also meet stalls and SIGTERM.
+  options.keeps_journal = seed % 4 < 2;   // And these the scheduler's death.
   MemoryFileSystem& files = options.disk->files;
   for (int launch = 0;; ++launch) {
     options.seed = seed ^ random();
@@ -234,6 +242,7 @@ std::string RunSchedule(uint64_t seed, const Options& job, std::mt19937_64& rand
     if (status.has_outcome() && status.outcome().exit_status() == 0) {
       EXPECT_FALSE(job.workload.deadlocks);
       if (job.workload.kind != Ready::KEYS) ExpectTheResult(*options.disk, job);
+      if (absl::StrContains(log, " takes over")) ++takeovers[job.workload.kind];
       return launch > 0                              ? "finished after --resume"
              : absl::StrContains(log, " was lost (") ? "finished despite losses"
                                                      : "finished";
@@ -260,7 +269,8 @@ std::string RunSchedule(uint64_t seed, const Options& job, std::mt19937_64& rand
 std::string EndingOf(uint64_t seed) {
   std::mt19937_64 random(seed);
   const Options job = JobOfSeed(seed, random);
-  return RunSchedule(seed, job, random);
+  std::map<Ready::Kind, int64_t> takeovers;
+  return RunSchedule(seed, job, random, takeovers);
 }
 
 // In this schedule, workers join during validation while a lost worker's shard has no reader.
@@ -277,25 +287,32 @@ TEST(Simulation, EveryScheduleEndsWithTheUndisturbedResultOrANamedError) {
   const int64_t first = Setting("LOCKSTEP_FIRST_SEED", 0);
   const int64_t count = Setting("LOCKSTEP_SCHEDULES", 1000);
   std::map<std::string, int64_t> endings;
+  std::map<Ready::Kind, int64_t> takeovers;
   for (int64_t seed = first; seed < first + count; ++seed) {
     std::mt19937_64 random(seed);
     const Options job = JobOfSeed(seed, random);
-    ++endings[Ready::Kind_Name(job.workload.kind) + ": " + RunSchedule(seed, job, random)];
+    ++endings[Ready::Kind_Name(job.workload.kind) + ": " +
+              RunSchedule(seed, job, random, takeovers)];
     ASSERT_FALSE(HasFailure()) << "seed " << seed << "; run it alone with: tools/dev simulate 1 "
                                << seed;
   }
+  for (const auto& [kind, times] : takeovers)
+    endings[Ready::Kind_Name(kind) + ": of the finished, after a takeover"] = times;
   for (const auto& [ending, times] : endings) std::printf("%6ld %s\n", times, ending.c_str());
   // The least share of each ending, per thousand. With less, the faults have stopped striking, or
   // the jobs have stopped surviving them.
   const std::map<std::string, int64_t> least = {{"NATIVE: finished despite losses", 100},
                                                 {"NATIVE: finished after --resume", 20},
+                                                {"NATIVE: of the finished, after a takeover", 80},
                                                 {"NATIVE: interrupted", 1},
                                                 {"NATIVE: loss named", 1},
                                                 {"PROGRAM: finished despite losses", 100},
                                                 {"PROGRAM: finished after --resume", 20},
+                                                {"PROGRAM: of the finished, after a takeover", 80},
                                                 {"PROGRAM: interrupted", 1},
                                                 {"PROGRAM: loss named", 1},
                                                 {"KEYS: finished", 70},
+                                                {"KEYS: of the finished, after a takeover", 5},
                                                 {"KEYS: loss named", 10},
                                                 {"KEYS: deadlock named", 3}};
   for (const auto& [ending, share] : least)

@@ -56,7 +56,7 @@ def print_recovery(ours: Lockstep, works: list[Work], repeats: int) -> None:
     for work in works:
         flags = [*work.job_flags(), "--checkpoint_steps=4", "--disp_batches=1", "--max_restarts=99"]
         with endless_job(ours, "-n", "2", "-s", "2", *flags) as job:
-            for name in ("worker 1", "server 1"):
+            for name in ("worker 1", "server 1", "scheduler"):
                 times = []
                 for _ in range(repeats):
                     job.await_line("Checkpoint of step")

@@ -16,9 +16,9 @@ absl::StatusOr<std::string> StacksOfWorkers(const std::string& folder,
   ASSIGN_OR_RETURN(const proto::Invitation invitation, ReadInvitation(folder));
   if (!status.has_port()) return Failure("the job in ", folder, " has not started its workers yet");
   Network network(invitation.secret());
-  ASSIGN_OR_RETURN(Uplink link,
-                   Uplink::Connect(network, "the scheduler", invitation.scheduler_address(),
-                                   status.port(), kPatience, kPatience));
+  ASSIGN_OR_RETURN(Uplink link, Uplink::Connect(network, Uplink::Head::kScheduler,
+                                                invitation.scheduler_address(), status.port(),
+                                                kPatience, kPatience));
   proto::Control message;
   message.set_ask_stacks(true);
   link.Send(message);

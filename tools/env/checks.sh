@@ -61,6 +61,7 @@ run_lint() {
     -warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-cc-toolchain,-native-cc-toolchain-suite,-native-py ||
     failed+=(buildifier)
   quiet_query 'kind(cc_.*, //...)' | "$python" tools/check_includes.py || failed+=(includes)
+  sources '*.h' | xargs "$python" tools/check_snapshots.py || failed+=(snapshots)
   shell_scripts | xargs "$lint/shellcheck" --external-sources || failed+=(shellcheck)
   { "$lint/ruff" check --quiet . && "$lint/ruff" format --quiet --check .; } || failed+=(ruff)
   sources '*.py' | grep -v '^tests/' | xargs "$python" -m mypy || failed+=(mypy)

@@ -313,8 +313,8 @@ absl::Status RunAgent(const AgentOptions& options) {
                         FirstReachable(ByPromise(options.addresses), options.port, patience)));
   }
   Network network(secret);
-  ASSIGN_OR_RETURN(Uplink link, Uplink::Connect(network, "the scheduler's host", host, options.port,
-                                                patience, options.timeout));
+  ASSIGN_OR_RETURN(Uplink link, Uplink::Connect(network, Uplink::Head::kLauncher, host,
+                                                options.port, patience, options.timeout));
   Agent agent(std::move(tree), secret, network, std::move(link), host, patience);
   absl::Status status = agent.Run(site, signals);
   // An engine follows its SIGTERM with SIGKILL a second later.

@@ -3,7 +3,6 @@
 #include "absl/strings/str_replace.h"
 #include "base/clock.h"
 #include "base/text.h"
-#include "job/run_folder.h"
 
 namespace lockstep {
 
@@ -72,6 +71,7 @@ void JobOutput::Show(int process, bool is_stderr, const StreamLines::Lines& line
 void JobOutput::Show(int process, bool is_stderr, std::string_view line) {
   constexpr size_t kTimeColumns = 9;
   const NodePlan& node = plan_.nodes[process];
+  if (node.is_scheduler()) scheduler_lines_.Add(line);
   if (!node.is_users_program && line.starts_with("info:")) return;
   if (plan_.shows_only_program && !is_stderr) {
     if (node.is_users_program) Print(Console::Stream::kOut, Printable(line));

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/console.h"
+#include "job/run_folder.h"
 #include "tools/launcher/launch_plan.h"
 #include "tools/launcher/log_files.h"
 #include "tools/launcher/stream_lines.h"
@@ -29,6 +30,7 @@ class JobOutput {
   void ShowBars();
   void RefreshJobProgress();
   void EndJobProgress();
+  const LogCount& scheduler_lines() const { return scheduler_lines_; }
 
   // The launcher's own lines. Thread-safe.
   void Say(const std::string& line, Console::Stream stream = Console::Stream::kOut);
@@ -48,6 +50,7 @@ class JobOutput {
   LogFiles files_;
   std::vector<std::array<StreamLines, 2>> streams_;  // Each node's standard output and error.
   std::optional<std::string> scheduler_error_;       // Held back, to be the last line.
+  LogCount scheduler_lines_;
   std::string job_progress_;
   std::future<std::string> next_job_progress_;
   TaskQueue status_reads_;

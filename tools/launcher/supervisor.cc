@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "job/job.h"
 #include "job/run_folder.h"
+#include "net/address.h"
 #include "node/scheduler_link.h"
 #include "tools/launcher/preflight.h"
 
@@ -30,6 +31,7 @@ Supervisor::Supervisor(LaunchPlan& plan, std::string folder, Network& network, F
       fleet_(fleet),
       output_(output),
       signals_(signals),
+      succession_(plan.job.max_restarts()),
       processes_(plan.nodes.size()) {}
 
 absl::StatusOr<std::vector<Fleet::Event>> Supervisor::Poll() {
@@ -143,8 +145,15 @@ absl::StatusOr<int> Supervisor::StartScheduler() {
 
 absl::Status Supervisor::Register() {
   ASSIGN_OR_RETURN(port_, StartScheduler());
-  ASSIGN_OR_RETURN(scheduler_, Uplink::Connect(network_, "the scheduler", OwnAddress(plan_), port_,
-                                               NodeTimeout(plan_.job), NodeTimeout(plan_.job)));
+  constexpr Uplink::Head kHead = Uplink::Head::kScheduler;
+  const std::string host = OwnAddress(plan_);
+  const absl::Duration timeout = NodeTimeout(plan_.job);
+  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, Resolve(host));
+  // The launch's own may have to be replaced before it has answered.
+  ASSIGN_OR_RETURN(scheduler_,
+                   plan_.invitation
+                       ? Uplink::Connect(network_, kHead, host, port_, timeout, timeout)
+                       : Uplink::Begin(network_, kHead, host, addresses.front(), port_, timeout));
   proto::Control message = Registration(proto::LAUNCHER, {});
   if (plan_.invitation)
     message.mutable_registration()->set_new_workers(static_cast<int>(processes_.size()) - 1);
@@ -183,6 +192,8 @@ void Supervisor::StartNode(int process) {
   if (node.is_scheduler()) {
     start.add_command("--out=" + folder_);
     start.add_environment("DMLC_PS_ROOT_URI=" + LauncherAddresses(plan_)[0]);
+    for (const std::string& setting : succession_.Begin(output_.scheduler_lines()))
+      start.add_environment(setting);
   }
   fleet_.Send(node.site, std::move(message));
 }
@@ -295,6 +306,12 @@ void Supervisor::OnNews(int process, const proto::AgentMessage::News& news) {
 void Supervisor::OnExit(int process, const proto::Outcome& outcome, bool by_itself) {
   Process& state = processes_[process];
   if (state.exit) return;
+  if (process == kScheduler && !by_itself && MayRestartScheduler()) {
+    output_.Finish(process);
+    succession_.NoteLoss("it " + outcome.reason(), scheduler_ ? &*scheduler_ : nullptr);
+    StartNode(process);
+    return;
+  }
   state.exit = outcome;
   state.has_exited_by_itself = by_itself;
   state.awaits_agent = false;
@@ -367,19 +384,37 @@ void Supervisor::SignalRanks(int signal) {
   for (int site = 0; site < std::ssize(plan_.sites); ++site) fleet_.Send(site, order);
 }
 
+bool Supervisor::MayRestartScheduler() const {
+  return !plan_.invitation && succession_.has_restart_left() && MonotonicNow() < give_up_at_ &&
+         fleet_.sites()[plan_.nodes[kScheduler].site].is_live();
+}
+
 void Supervisor::TendScheduler() {
   proto::Control message;
-  while (scheduler_->Receive(message)) OnSchedulerMessage(message);
+  while (scheduler_->Receive(message)) {
+    succession_.OnHeard(*scheduler_);
+    OnSchedulerMessage(message);
+  }
   if (!scheduler_->TakeHeartbeatTurn() || processes_[kScheduler].exit) return;
   message.Clear();
   message.mutable_heartbeat();
   scheduler_->Send(message);
   output_.RefreshJobProgress();
   // If the launch's own has hung up, its exit status is on the way, and says more.
-  if (const absl::Status status = scheduler_->Check();
-      !status.ok() &&
-      (plan_.invitation || scheduler_->socket().TimeClosed() == absl::ZeroDuration()))
-    Interrupt(OutcomeOf(status), kTimeToStop);
+  absl::Status status = plan_.invitation ? scheduler_->Check() : succession_.CheckDeadline();
+  if (!plan_.invitation && !succession_.is_under_way() && scheduler_->IsFrozen()) {
+    const std::string why =
+        "silent for " + DurationText(NodeTimeout(plan_.job)) + ", --node_timeout";
+    if (MayRestartScheduler()) {
+      succession_.NoteLoss(why, &*scheduler_);
+      proto::AgentMessage order;
+      order.set_kill(kScheduler);
+      fleet_.Send(plan_.nodes[kScheduler].site, std::move(order));
+    } else {
+      status = Failure("the scheduler was lost (", why, ") and has no restart left");
+    }
+  }
+  if (!status.ok()) Interrupt(OutcomeOf(status), kTimeToStop);
 }
 
 bool Supervisor::IsOver() const {

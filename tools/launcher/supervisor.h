@@ -10,6 +10,7 @@
 #include "tools/launcher/fleet.h"
 #include "tools/launcher/output.h"
 #include "tools/launcher/ranks.h"
+#include "tools/launcher/succession.h"
 
 namespace lockstep {
 
@@ -17,7 +18,7 @@ proto::Outcome InterruptedBy(int signal);
 
 // Sees a job through, once its hosts are checked. The scheduler decides how it ends; the supervisor
 // tells it what only a parent can know, such as how a process died, and replaces the nodes that it
-// has given up on.
+// has given up on. It also replaces a scheduler that is killed or freezes.
 class Supervisor {
  public:
   // All references must outlive it.
@@ -58,6 +59,7 @@ class Supervisor {
   void OnExit(int process, const proto::Outcome& outcome, bool by_itself = false);
   void OnSchedulerMessage(const proto::Control& message);
   void SignalRanks(int signal);
+  bool MayRestartScheduler() const;
   void TendScheduler();
   void OnSignal(int signal);
   void Interrupt(const proto::Outcome& outcome, absl::Duration patience);
@@ -72,6 +74,7 @@ class Supervisor {
   const Signals& signals_;
 
   std::optional<Uplink> scheduler_;
+  Succession succession_;
   std::optional<Ranks> ranks_;  // If the workers run a user's program, and have not joined later.
   bool restarts_together_ = false;
   int restarts_of_all_ = 0;

@@ -1,4 +1,4 @@
-"""The lint's check of includes."""
+"""The lint's own checks."""
 
 import json
 import subprocess
@@ -29,3 +29,17 @@ def test_only_headers_of_a_target_and_of_its_direct_dependencies_may_be_included
         "a/a.cc includes b/private.h, which no target offers",
         "a/a.cc includes zmq.hpp, but //a:a does not depend on @conda//:zeromq",
     ]
+
+
+def test_a_field_that_no_snapshot_has_is_named(tmp_path):
+    (tmp_path / "a.h").write_text(
+        "class A {\n public:\n  void Serialize(Snapshot& snapshot);\n\n private:\n"
+        "  struct B {\n    void Serialize(Snapshot& snapshot) { snapshot(x); }\n\n    int x = 0;\n    bool y;\n  };\n\n"
+        "  Context& context_;\n  const int limit_;\n  std::map<int, B> kept_;\n  const Member* leader_ = nullptr;\n"
+        "  int cache_;  // Not in snapshots.\n};\n"
+    )
+    (tmp_path / "a.cc").write_text("void A::Serialize(Snapshot& snapshot) {\n  snapshot(kept_);\n}\n\nint leader_;\n")
+    command = [sys.executable, ROOT / "tools/check_snapshots.py", "a.h"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert done.stderr.splitlines() == ["a.h: Serialize leaves out B::y", "a.h: Serialize leaves out A::leader_"]
