@@ -71,8 +71,11 @@ absl::StatusOr<RunFolderClaim> RunFolderClaim::Make(const std::string& out, bool
                     " holds another run, which is under way; choose another folder");
   }
   unlink(StatusPath(*folder).c_str());
+  unlink(MirrorProblemPath(*folder).c_str());
   return claim;
 }
+
+bool RunFolderClaim::WasDeleted() const { return !Exists(LockPath(folder_)); }
 
 bool RunFolderClaim::IsHeld(const std::string& folder) {
   const Descriptor lock(open(LockPath(folder).c_str(), O_RDONLY | O_CLOEXEC));

@@ -21,6 +21,7 @@ class RunFolderClaim {
   static absl::StatusOr<RunFolderClaim> Make(const std::string& out, bool resume);
 
   static bool IsHeld(const std::string& folder);
+  bool WasDeleted() const;
 
   // Makes this process the one that OwnerOf names: the one to signal, to stop the job.
   void NoteOwner();
@@ -41,6 +42,10 @@ inline std::string MetricsPath(const std::string& folder) { return folder + "/me
 inline std::string ModelPath(const std::string& folder) { return folder + "/model.safetensors"; }
 // All that the launcher has shown on its terminal.
 inline std::string JobLogPath(const std::string& folder) { return LogsFolder(folder) + "/job.log"; }
+// It exists while the latest copy to a mirror has failed, and says why.
+inline std::string MirrorProblemPath(const std::string& folder) {
+  return LogsFolder(folder) + "/.mirror-problem";
+}
 inline constexpr std::string_view kEventsFilePrefix = "events.out.tfevents.";
 inline constexpr std::string_view kCheckpointPrefix = "step-";
 

@@ -12,6 +12,7 @@ from support.jobs import (
     LOCKSTEP,
     ROOT,
     assert_gone,
+    lockstep,
     needs_python_package,
     not_under_sanitizers,
     script,
@@ -136,6 +137,20 @@ def test_a_job_whose_folder_is_deleted_resumes_from_its_mirror(launch, long_job)
     assert len(list(mirror.glob("checkpoints/*"))) == 2
 
 
+def test_a_job_whose_folder_is_deleted_under_it_is_still_mirrored_and_can_be_stopped(launch, small_job):
+    mirror = launch.folder / "copy"
+    job = launch.start(*small_job[0], "--num_epochs=1000000", "--mirror=copy", "--checkpoint_steps=50")
+    wait_until((mirror / "metrics.jsonl").exists, "metrics in the mirror")
+    first_line = (mirror / "metrics.jsonl").read_text().splitlines()[0]
+    shutil.rmtree(job.out.rename(launch.folder / "doomed"), ignore_errors=True)
+    job.wait_for("were deleted while the job ran")
+    assert "interrupted by SIGTERM" in lockstep("stop", job.out)
+    job.finish(143)
+    assert (mirror / "checkpoints" / job.checkpoints[-1].name).exists()
+    assert (mirror / "metrics.earlier.jsonl").read_text().startswith(first_line)
+    assert "mirror_problem" not in job.status()
+
+
 @needs_python_package
 def test_a_mirror_has_what_a_script_saved(launch):
     program = """
@@ -191,6 +206,8 @@ def test_a_mirror_that_fails_is_reported_and_overwrites_nothing(launch, small_jo
     ]:
         job = launch(*flags, f"--mirror={place}")
         assert re.search(f"warning: cannot copy to the mirror {place}: .*{cause}", job.log)
+        assert cause in job.status()["mirror_problem"]
+        assert re.search(f"copy to the mirror has failed: .*{cause}", lockstep("status", job.out))
         assert job.bits == reference.bits
     assert (launch.folder / "papers" / "metrics.jsonl").read_text() == "mine"
     assert (launch.folder / "taken" / "model.safetensors").read_bytes() == first.bits

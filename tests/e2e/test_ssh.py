@@ -258,3 +258,30 @@ def test_a_dry_run_says_what_would_run_where(tmp_path):
     assert "ssh -p 2222 -l me -o User=x" in plan
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bin", "hosts"]
     assert "too few for 5 workers" in lockstep("launch", "-H", "hosts", "-n5", "--dry_run", cwd=tmp_path, expect=2)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+def test_other_hosts_find_a_scheduler_that_takes_over(over_ssh, long_job, how):
+    flags, reference = long_job
+    job = over_ssh("node-a\nnode-b\n", *flags, f"--node_timeout={8 if SANITIZER else 3}").reach(30)
+    job.process_of("scheduler").send_signal(how)
+    assert job.finish().bits == reference.bits
+    assert job.figures == reference.figures
+    assert job.log.count(" was lost ") == job.log.count("the new one takes over") == 1
+
+
+def test_a_checkpoint_that_fills_a_slow_link_for_longer_than_the_timeout_silences_no_node(cluster, over_ssh, launch):
+    (launch.folder / "wide.model").write_text(
+        'input { name: "data" }\nlayer { flatten {} }\nlayer { dense { units: 3200 } }\n'
+        "layer { dense { units: 10 } }\nloss { type: cross_entropy }\n"
+    )
+    flags = ["--model=wide.model", "--optimizer=adam", "--lr=0.0001", "--benchmark", "--image_shape=1,28,28"]
+    flags += ["--num_examples=8", "--num_epochs=1", "--node_timeout=3", "-n", 1, "-s", 1]
+    shape = ["tc", "-n", cluster.namespace("a"), "qdisc"]
+    run(*shape, "add", "dev", "eth0", "root", "tbf", "rate", "40mbit", "burst", "64kb", "latency", "20ms")
+    try:
+        job = over_ssh("node-a\n", *flags).finish()
+    finally:
+        run(*shape, "delete", "dev", "eth0", "root")
+    assert sum(path.stat().st_size for path in job.checkpoints[-1].iterdir()) * 8 > 6 * 40e6
+    assert "was lost" not in job.log

@@ -203,7 +203,11 @@ def test_a_successor_reads_the_checkpoint_that_a_script_resumes_from(launch, tmp
     for out in (tmp_path / "calm", tmp_path / "struck"):
         shutil.copytree(stored / "run", out)
         program = f"until [ -e {out}/go ]; do sleep 0.1; done; exec {sys.executable} {stored}/train.py"
-        jobs.append(job := launch.spawn([LOCKSTEP, "launch", "-n", 1, f"--out={out}", "--resume", program], out))
+        jobs.append(
+            job := launch.spawn(
+                [LOCKSTEP, "launch", "-n", 1, f"--out={out}", "--resume", "--max_restarts=1", program], out
+            )
+        )
         if out.name == "struck":
             wait_until(job.raw_status, "the scheduler to listen")
             job.process_of("scheduler").kill()

@@ -66,6 +66,8 @@ absl::StatusOr<int> StatusCommand(const CommandLine& line) {
     status->mutable_outcome()->set_reason(
         "the scheduler ended without a word; this is the last that it knew");
   }
+  if (const auto problem = ReadFile(MirrorProblemPath(line.rest[0]), 1 << 16); problem.ok())
+    status->set_mirror_problem(*problem);
   if (FLAGS_json) {
     std::puts(JobStatusJson(*status).c_str());
     return 0;
@@ -77,6 +79,10 @@ absl::StatusOr<int> StatusCommand(const CommandLine& line) {
       status->has_checkpoint_step()
           ? absl::StrCat("The last checkpoint is that of step ", status->checkpoint_step(), "\n")
           : "";
+  if (status->has_mirror_problem())
+    absl::StrAppend(&remarks,
+                    "The last copy to the mirror has failed: ", Printable(status->mirror_problem()),
+                    "\n");
   for (const proto::JobStatus::Node& node : status->nodes()) {
     rows.push_back(Row(node));
     if (node.has_call())

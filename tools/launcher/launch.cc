@@ -14,6 +14,7 @@
 #include "net/secret.h"
 #include "protocol/outcome.h"
 #include "tools/launcher/background.h"
+#include "tools/launcher/folder_keeper.h"
 #include "tools/launcher/invitation.h"
 #include "tools/launcher/mirroring.h"
 #include "tools/launcher/preflight.h"
@@ -176,9 +177,9 @@ absl::StatusOr<int> Launch(LaunchPlan plan) {
   if (!FLAGS_mirror.empty()) {
     ASSIGN_OR_RETURN(mirror, Mirror::Of(FLAGS_mirror, plan.ssh_options));
   }
-  std::optional<RunFolderClaim> claim;
-  if (!plan.invitation) {
-    ASSIGN_OR_RETURN(claim, RunFolderClaim::Make(plan.job.out(), plan.job.resume()));
+  const auto claim = plan.invitation ? nullptr : std::make_shared<RunFolderClaim>();
+  if (claim) {
+    ASSIGN_OR_RETURN(*claim, RunFolderClaim::Make(plan.job.out(), plan.job.resume()));
   }
   const std::string folder = claim ? claim->folder() : plan.job.out();
   if (FLAGS_detach) {
@@ -193,8 +194,11 @@ absl::StatusOr<int> Launch(LaunchPlan plan) {
     PostInvitation(folder, InvitationOf(plan, secret));
   }
   JobOutput output(plan, folder);
+  std::optional<FolderKeeper> keeper;
+  if (claim) keeper.emplace(claim, InvitationOf(plan, secret), output);
   const absl::StatusOr<proto::Outcome> result =
       RunJob(plan, tree, folder, secret, signals, output, mirror);
+  keeper.reset();
   const proto::Outcome outcome = result.ok() ? *result : OutcomeOf(result.status());
   const std::optional<bool> can_resume = claim ? CloseFolder(folder, outcome) : false;
   // SIGTERM is when the copy is needed most.

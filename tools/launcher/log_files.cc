@@ -23,6 +23,7 @@ struct LogFiles::State {
       absl::StrAppend(&text, "\n(", BytesText(left_out),
                       " left out here: the disk was too slow)\n");
     const absl::Status status = [&]() -> absl::Status {
+      if (Exists(folder) && !Exists(folder + "/" + name)) files.erase(name);  // It was deleted.
       if (!files.contains(name)) {
         ASSIGN_OR_RETURN(AppendFile file, AppendFile::Open(folder + "/" + name));
         files.emplace(name, std::move(file));

@@ -44,6 +44,11 @@ constexpr std::string_view kUnpack = R"sh(
   sync -f . || exit
 )sh";
 
+// For a run whose own metrics.jsonl has been deleted, and has begun again.
+constexpr std::string_view kKeepMetrics = R"sh(
+  [ ! -e metrics.jsonl ] || { cat metrics.jsonl >>metrics.earlier.jsonl && rm metrics.jsonl; } || exit
+)sh";
+
 // Defines `steps`, which lists the checkpoints of the run's folder $1, the newest first.
 constexpr std::string_view kSteps =
     R"(steps() { ls "$1/checkpoints" 2>/dev/null | grep -Ex 'step-[0-9]{9}' | sort -r; }; )";
@@ -210,19 +215,22 @@ absl::StatusOr<int64_t> Mirror::TakeSnapshot(const std::string& run_folder,
 
 absl::Status Mirror::Update(const std::string& run_folder, const std::atomic<bool>& cancelled) {
   constexpr int64_t kSlowestBytesPerSecond = 1'000'000;
-  if (!Exists(IdPath(run_folder))) RETURN_IF_ERROR(ReplaceFile(IdPath(run_folder), {{NewToken()}}));
+  if (!Exists(IdPath(run_folder))) {
+    was_deleted_ |= !id_.empty();
+    RETURN_IF_ERROR(ReplaceFile(IdPath(run_folder), {{id_.empty() ? NewToken() : id_}}));
+  }
   const std::string snapshot = run_folder + "/.mirror";
   FileSystem::Real().Remove(snapshot);
   const absl::Cleanup remove_snapshot = [&] { FileSystem::Real().Remove(snapshot); };
   Versions taken;
   ASSIGN_OR_RETURN(const int64_t bytes, TakeSnapshot(run_folder, snapshot, taken));
-  ASSIGN_OR_RETURN(const std::string id, ReadFile(IdPath(run_folder), 1024));
+  ASSIGN_OR_RETURN(id_, ReadFile(IdPath(run_folder), 1024));
   const auto first = std::ranges::find_if(
       taken, [](const auto& entry) { return *entry.first.begin() == "checkpoints"; });
   const std::string latest = first->first.parent_path().filename();
   const std::string unpack = absl::StrCat(
       kSteps, "mkdir -p ", PathWord(folder_), " && cd ", PathWord(folder_),
-      " || exit; id=", ShellQuoted(id), "; new=", ShellQuoted(latest),
+      " || exit; id=", ShellQuoted(id_), "; new=", ShellQuoted(latest),
       "; is_update=", sent_.empty() ? "" : "yes", R"sh(
   refuse() { cat >/dev/null; echo "$1"; exit 1; }
   [ ! -e logs/.lock ] || refuse "it is a run's own folder"
@@ -233,7 +241,7 @@ absl::Status Mirror::Update(const std::string& run_folder, const std::atomic<boo
     [ -z "$is_update" ] || refuse "it has been emptied"
     [ -z "$(find . -name lost+found -prune -o -name '.incoming-*' -prune -o ! -type d -print)" ] || refuse "it holds other files"
   fi)sh",
-      kUnpack,
+      was_deleted_ ? kKeepMetrics : "", kUnpack,
       R"sh(for old in $(steps .. | tail -n +3); do rm -rf "../checkpoints/$old"; done; echo )sh",
       kDone);
   const absl::Status status =
@@ -241,6 +249,7 @@ absl::Status Mirror::Update(const std::string& run_folder, const std::atomic<boo
           Piped(absl::StrCat("cd ", PathWord(snapshot), " && { ", kPack, "; }"), ShellLine(unpack)),
           absl::Minutes(1) + absl::Seconds(bytes / kSlowestBytesPerSecond), cancelled)
           .status();
+  was_deleted_ &= !status.ok();
   sent_ = status.ok() ? std::move(taken) : Versions();
   return status;
 }

@@ -48,6 +48,8 @@ class Mirror {
   std::string folder_;
   std::vector<std::string> ssh_options_;
   Versions sent_;  // By their paths in the run's folder.
+  std::string id_;
+  bool was_deleted_ = false;  // The run's folder, since the last copy.
 };
 
 }  // namespace lockstep

@@ -1,5 +1,7 @@
 #include "tools/launcher/mirroring.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
 
 #include "absl/time/clock.h"
@@ -14,6 +16,15 @@ void Warn(const Mirror& mirror, const absl::Status& status, std::string_view seq
   output.Say(absl::StrCat("warning: cannot copy to the mirror ", mirror.name(), ": ",
                           status.message(), sequel),
              Console::Stream::kError);
+}
+
+void NoteForStatus(const absl::Status& status, const std::string& run_folder) {
+  const std::string path = MirrorProblemPath(run_folder);
+  if (status.ok()) {
+    unlink(path.c_str());
+  } else {
+    ReplaceFile(path, {{status.message()}}, Durability::kCached).IgnoreError();
+  }
 }
 
 }  // namespace
@@ -39,6 +50,7 @@ void Mirroring::Run() {
     if (!mirror_.IsBehind(run_folder_)) continue;
     const absl::Status status = mirror_.Update(run_folder_, is_stopped_);
     if (is_stopped_ || absl::IsAborted(status)) continue;
+    NoteForStatus(status, run_folder_);
     if (!status.ok()) next = MonotonicNow() + absl::Seconds(is_failing ? 30 : 2);
     if (std::exchange(is_failing, !status.ok()) == !status.ok()) continue;
     if (status.ok()) output_.Say("The mirror " + mirror_.name() + " is up to date again");
@@ -57,7 +69,9 @@ void Mirroring::CopyOnceMore(Mirror& mirror, const std::string& run_folder, JobO
   absl::Status status = mirror.Update(run_folder, cancelled);
   // After a failure it sends everything, which mends a mirror that was emptied.
   if (!status.ok() && !cancelled) status = mirror.Update(run_folder, cancelled);
-  if (!status.ok()) Warn(mirror, cancelled ? Failure("interrupted") : status, "", output);
+  if (!status.ok() && cancelled) status = Failure("interrupted");
+  NoteForStatus(status, run_folder);
+  if (!status.ok()) Warn(mirror, status, "", output);
 }
 
 }  // namespace lockstep
