@@ -62,21 +62,7 @@ absl::StatusOr<StoredTensor> ParseEntry(const Json& entry, const Bytes& data) {
   return tensor;
 }
 
-}  // namespace
-
-absl::StatusOr<StoredTensor> StoredTensor::Of(std::string_view dtype, Shape shape) {
-  const auto* type = std::ranges::find(kTypes, dtype, &NamedType::first);
-  if (type == kTypes.end()) return BadInput("its dtype ", Quoted(dtype), " is not supported");
-  if (!CheckedNumValues(shape, int64_t{1} << 56))
-    return BadInput("no offsets can fit its shape ", ShapeText(shape));
-  return StoredTensor{std::move(shape), type->second, {}, dtype == "BOOL"};
-}
-
-std::string_view StoredTensor::dtype() const {
-  return is_boolean ? "BOOL" : std::ranges::find(kTypes, type, &NamedType::second)->first;
-}
-
-absl::StatusOr<StoredTensors> ParseSafetensors(const Bytes& file) {
+absl::StatusOr<Json> ParseHeader(const Bytes& file) {
   if (file.size() < 10 || file.data()[8] != '{') {
     return BadInput("this is not a safetensors file",
                     file.view().starts_with("PK") ? " (if torch.save wrote it, save the state dict "
@@ -95,9 +81,29 @@ absl::StatusOr<StoredTensors> ParseSafetensors(const Bytes& file) {
   const auto shallow = [](int depth, Json::parse_event_t, Json&) {
     return depth < kHeaderDepthLimit;
   };
-  const Json header =
+  Json header =
       Json::parse(file.view().substr(8, header_bytes), shallow, /*allow_exceptions=*/false);
   if (!header.is_object()) return BadInput("its header is not a JSON object");
+  return absl::StatusOr<Json>(std::in_place, std::move(header));
+}
+
+}  // namespace
+
+absl::StatusOr<StoredTensor> StoredTensor::Of(std::string_view dtype, Shape shape) {
+  const auto* type = std::ranges::find(kTypes, dtype, &NamedType::first);
+  if (type == kTypes.end()) return BadInput("its dtype ", Quoted(dtype), " is not supported");
+  if (!CheckedNumValues(shape, int64_t{1} << 56))
+    return BadInput("no offsets can fit its shape ", ShapeText(shape));
+  return StoredTensor{std::move(shape), type->second, {}, dtype == "BOOL"};
+}
+
+std::string_view StoredTensor::dtype() const {
+  return is_boolean ? "BOOL" : std::ranges::find(kTypes, type, &NamedType::second)->first;
+}
+
+absl::StatusOr<StoredTensors> ParseSafetensors(const Bytes& file) {
+  ASSIGN_OR_RETURN(const Json header, ParseHeader(file));
+  const auto header_bytes = LoadUnaligned<uint64_t>(file.data());
   StoredTensors tensors;
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") continue;
@@ -105,6 +111,16 @@ absl::StatusOr<StoredTensors> ParseSafetensors(const Bytes& file) {
                                               ParseEntry(entry, file.Part(8 + header_bytes))));
   }
   return tensors;
+}
+
+absl::StatusOr<Metadata> ParseSafetensorsMetadata(const Bytes& file) {
+  ASSIGN_OR_RETURN(const Json header, ParseHeader(file));
+  const Json entries = header.value("__metadata__", Json::object());
+  Metadata metadata;
+  for (const auto& [key, value] : entries.items()) {
+    if (value.is_string()) metadata[key] = value.get<std::string>();
+  }
+  return metadata;
 }
 
 absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Make(const std::string& path,
@@ -115,7 +131,7 @@ absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Make(const std::string& pat
   return writer;
 }
 
-SafetensorsHeader::SafetensorsHeader(const StoredTensors& tensors) {
+SafetensorsHeader::SafetensorsHeader(const StoredTensors& tensors, const Metadata& metadata) {
   // Wider types go first, which leaves every tensor aligned.
   std::vector<const StoredTensors::value_type*> order;
   for (const auto& named : tensors) order.push_back(&named);
@@ -123,6 +139,7 @@ SafetensorsHeader::SafetensorsHeader(const StoredTensors& tensors) {
                            [](const auto* named) { return named->second.type.bytes; });
 
   Json header = {{"__metadata__", {{"format", "pt"}}}};
+  for (const auto& [key, value] : metadata) header["__metadata__"][key] = value;
   int64_t offset = 0;
   for (const auto* named : order) {
     const auto& [name, tensor] = *named;

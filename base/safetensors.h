@@ -37,9 +37,12 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 // The tensors point into `file`.
 absl::StatusOr<StoredTensors> ParseSafetensors(const Bytes& file);
 
+using Metadata = std::map<std::string, std::string>;
+absl::StatusOr<Metadata> ParseSafetensorsMetadata(const Bytes& file);
+
 // The start of a file with these shapes and types, and the byte at which each tensor begins in it.
 struct SafetensorsHeader {
-  explicit SafetensorsHeader(const StoredTensors& tensors);
+  explicit SafetensorsHeader(const StoredTensors& tensors, const Metadata& metadata = {});
 
   std::string bytes;
   std::map<std::string, int64_t> offsets;

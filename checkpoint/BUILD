@@ -8,11 +8,14 @@ cc_library(
     name = "checkpoint",
     srcs = [
         "checkpoint.cc",
+        "description.cc",
         "file_system.cc",
+        "silent_parser.h",
         "writer.cc",
     ],
     hdrs = [
         "checkpoint.h",
+        "description.h",
         "file_system.h",
         "writer.h",
     ],
@@ -22,6 +25,7 @@ cc_library(
         "//job",
         "//job:run_folder",
         "//proto:checkpoint",
+        "//proto:description",
         "//protocol:layout",
         "//protocol:starting_weights",
         "@conda//:abseil",

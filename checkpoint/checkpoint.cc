@@ -1,6 +1,5 @@
 #include "checkpoint/checkpoint.h"
 
-#include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/text.h"
+#include "checkpoint/silent_parser.h"
 #include "job/run_folder.h"
 #include "protocol/starting_weights.h"
 
@@ -22,10 +22,6 @@ constexpr std::string_view kMagic = "lockstep-checkpoint";
 std::string ChecksumText(std::string_view bytes) {
   return absl::StrFormat("crc32c=%08x", static_cast<uint32_t>(absl::ComputeCrc32c(bytes)));
 }
-
-class Silence : public google::protobuf::io::ErrorCollector {
-  void RecordError(int /*line*/, int /*column*/, std::string_view /*message*/) override {}
-};
 
 absl::StatusOr<proto::Manifest> ReadManifest(FileSystem& files, const std::string& folder) {
   ASSIGN_OR_RETURN(const Bytes text, files.Map(absl::StrCat(folder, "/", kManifestName)));
@@ -144,11 +140,7 @@ absl::StatusOr<proto::Manifest> ParseManifest(std::string_view text) {
     return absl::UnimplementedError(absl::StrCat(
         "it has format ", format, ", and this Lockstep reads up to format ", kCheckpointFormat));
   proto::Manifest manifest;
-  google::protobuf::TextFormat::Parser parser;
-  Silence silence;
-  parser.RecordErrorsTo(&silence);
-  parser.SetRecursionLimit(16);
-  if (!parser.ParseFromString(parts.second, &manifest) || manifest.step() < 0 ||
+  if (!ParseSilently(parts.second, manifest) || manifest.step() < 0 ||
       manifest.course().epoch() < 0 || manifest.course().first_step() > manifest.step() ||
       manifest.job().num_shards() < 1 || (manifest.files().empty() && manifest.step() > 0))
     return BadInput("its manifest makes no sense");

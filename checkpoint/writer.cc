@@ -19,7 +19,8 @@ std::optional<std::string> CountBeside(const proto::TensorSpec& spec) {
 }  // namespace
 
 CheckpointWriter::CheckpointWriter(FileSystem& files, std::string run_folder, int64_t step,
-                                   std::optional<Layout> layout, int moments)
+                                   std::optional<Layout> layout, int moments,
+                                   const Metadata& of_model)
     : files_(files),
       run_folder_(std::move(run_folder)),
       step_(step),
@@ -40,15 +41,16 @@ CheckpointWriter::CheckpointWriter(FileSystem& files, std::string run_folder, in
     for (int moment = 1; moment <= moments_ && spec.kind() >= proto::TensorSpec::WEIGHT; ++moment)
       state[MomentName(spec.name(), moment)] = tensor;
   }
-  AddFile("model.safetensors", model);
+  AddFile("model.safetensors", model, of_model);
   if (!state.empty()) AddFile("optimizer.safetensors", state);
 }
 
 CheckpointWriter::~CheckpointWriter() { files_.Remove(incomplete_); }
 
-void CheckpointWriter::AddFile(const std::string& name, const StoredTensors& tensors) {
+void CheckpointWriter::AddFile(const std::string& name, const StoredTensors& tensors,
+                               const Metadata& metadata) {
   tensor_files_.push_back(
-      {name, SafetensorsHeader(tensors), files_.Create(incomplete_ + "/" + name)});
+      {name, SafetensorsHeader(tensors, metadata), files_.Create(incomplete_ + "/" + name)});
   TensorFile& added = tensor_files_.back();
   if (tensors.contains("")) {
     added.header.offsets[""] = 0;

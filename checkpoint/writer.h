@@ -19,7 +19,7 @@ class CheckpointWriter {
 
   // Without a layout it has only the files that are added. `files` must outlive it.
   CheckpointWriter(FileSystem& files, std::string run_folder, int64_t step,
-                   std::optional<Layout> layout, int moments);
+                   std::optional<Layout> layout, int moments, const Metadata& of_model = {});
   CheckpointWriter(const CheckpointWriter&) = delete;
   ~CheckpointWriter();
 
@@ -27,7 +27,8 @@ class CheckpointWriter {
   void Write(int block, std::span<const float> values);
 
   // A file whose only tensor has no name gets no header.
-  void AddFile(const std::string& name, const StoredTensors& tensors);
+  void AddFile(const std::string& name, const StoredTensors& tensors,
+               const Metadata& metadata = {});
   void Write(const std::string& file, const std::string& tensor, int64_t offset,
              std::string_view bytes);
   // Takes over a file of the checkpoint of `step`, which the manifest must list.

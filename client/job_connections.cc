@@ -146,9 +146,11 @@ absl::Status JobConnections::Wait() {
   RETURN_IF_ERROR(send_status_);
   if (Now() > next_reach_check_) {
     next_reach_check_ = Now() + absl::Milliseconds(500);
+    // The scheduler tells of a lost server, but it may have to be replaced before it can.
+    const absl::Duration limit = patience_ + kTimeForTakeover;
     for (Server& server : servers_) {
-      if (server.socket.TimeClosed() > patience_)
-        return Failure("cannot reach ", server.name, " for ", DurationText(patience_));
+      if (server.socket.TimeClosed() > limit)
+        return Failure("cannot reach ", server.name, " for ", DurationText(limit));
     }
   }
   std::vector<Socket*> sockets;

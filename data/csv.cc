@@ -62,9 +62,14 @@ absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted) {
 }
 
 absl::StatusOr<std::optional<int>> LabelColumn(const CsvTable& table, const DataRequest& request) {
+  // A table to predict for has its label only if it has a column to spare.
+  const bool may_lack_label = !request.Wants(kLabelField) && request.features > 0;
+  if (may_lack_label && std::ranges::count_if(table.columns, IsNumeric) <= request.features &&
+      request.job.feature_columns().empty())
+    return std::nullopt;
   if (!request.job.label_column().empty()) return FindColumn(table, request.job.label_column());
   if (const absl::StatusOr<int> named = FindColumn(table, kLabelField); named.ok()) return *named;
-  if (!request.Wants(kLabelField)) return std::nullopt;
+  if (!request.Wants(kLabelField) && !may_lack_label) return std::nullopt;
   return static_cast<int>(table.columns.size()) - 1;
 }
 
@@ -74,13 +79,14 @@ absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& reque
   if (table.end_line != INT64_MAX)
     notes.push_back(
         absl::StrCat("Ignored the totals on line ", table.end_line, " of ", table.path));
-  // Validation data may have its columns in another order.
+  // Other data than training's may have its columns in another order.
   if (!request.columns.empty() && table.has_header()) {
-    for (const std::string& name : request.columns) {
+    for (const std::string& name : std::span(request.columns).first(request.columns.size() - 1)) {
       ASSIGN_OR_RETURN(selection.features.emplace_back(), FindColumn(table, name));
     }
-    selection.label = selection.features.back();
-    selection.features.pop_back();
+    if (request.Wants(kLabelField)) {
+      ASSIGN_OR_RETURN(selection.label, FindColumn(table, request.columns.back()));
+    }
     return selection;
   }
   ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request));
@@ -136,6 +142,8 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
   if (selection.label) columns.push_back(*selection.label);
   ASSIGN_OR_RETURN(const char decimal, table.DecimalMark(columns, job));
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
+  std::map<std::string_view, double> numbers;
+  for (const std::string& name : selection.classes) numbers.emplace(name, numbers.size());
   SpillBuffer values;
   int64_t row = 0;
   while (rows.Next()) {
@@ -144,10 +152,9 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
     for (size_t i = 0; i < columns.size(); ++i) {
       const std::string_view cell = CellOf(rows, columns[i]);
       const bool is_class = i == selection.features.size() && !selection.classes.empty();
-      const auto known = std::ranges::lower_bound(selection.classes, cell);
+      const auto known = is_class ? numbers.find(cell) : numbers.end();
       std::optional<double> value = is_class ? std::nullopt : ParseCsvNumber(cell, decimal);
-      if (is_class && known != selection.classes.end() && *known == cell)
-        value = known - selection.classes.begin();
+      if (known != numbers.end()) value = known->second;
       if (!value) {
         return BadInput(table.path, " line ", rows.line_number(), ", ",
                         table.ColumnName(columns[i]), ": expected ",

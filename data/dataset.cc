@@ -10,6 +10,7 @@
 #include "data/array_dataset.h"
 #include "data/csv.h"
 #include "data/idx.h"
+#include "data/image.h"
 #include "data/image_dataset.h"
 #include "data/image_folder.h"
 #include "data/npy.h"
@@ -20,7 +21,7 @@
 namespace lockstep {
 namespace {
 
-enum class Format : uint8_t { kFolder, kRecordIo, kIdx, kNpy, kNpz, kCsv };
+enum class Format : uint8_t { kFolder, kImage, kRecordIo, kIdx, kNpy, kNpz, kCsv };
 
 absl::StatusOr<Format> FormatOf(const std::string& path) {
   if (IsFolder(path)) return Format::kFolder;
@@ -29,6 +30,7 @@ absl::StatusOr<Format> FormatOf(const std::string& path) {
   const std::string extension =
       absl::AsciiStrToLower(std::filesystem::path(path).extension().string());
   if (start.starts_with(BytesOf(kRecordMagic)) || extension == ".rec") return Format::kRecordIo;
+  if (CheckImageSignature(start).ok()) return Format::kImage;
   if (start.starts_with("\x93NUMPY")) return Format::kNpy;
   if (start.starts_with("PK") && extension != ".csv" && extension != ".xlsx" && extension != ".ods")
     return Format::kNpz;
@@ -63,9 +65,10 @@ absl::Status CheckFlagsApply(const DataRequest& request, Format format) {
 }
 
 absl::StatusOr<std::unique_ptr<Dataset>> OpenFormat(const DataRequest& request, Format format) {
-  if (format == Format::kFolder || format == Format::kRecordIo) {
-    ASSIGN_OR_RETURN(auto images,
-                     format == Format::kFolder ? OpenImageFolder(request) : OpenRecordIo(request));
+  if (format == Format::kFolder || format == Format::kImage || format == Format::kRecordIo) {
+    ASSIGN_OR_RETURN(auto images, format == Format::kFolder  ? OpenImageFolder(request)
+                                  : format == Format::kImage ? OpenImageFile(request)
+                                                             : OpenRecordIo(request));
     return MakeImageDataset(request, std::move(images));
   }
   ASSIGN_OR_RETURN(Arrays arrays, format == Format::kIdx   ? ReadIdx(request)

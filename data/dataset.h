@@ -67,6 +67,8 @@ class Dataset {
 
   // Where to find a sample, for a message: "train.rec: record 7 at offset 1024".
   virtual std::string Locate(int64_t sample) const = 0;
+  // For a table of predictions: its file's path, if it has a file of its own, or else its number.
+  virtual std::string NameOf(int64_t sample) const { return absl::StrCat(sample); }
 
   // What was guessed, scaled or left out, as sentences for the log.
   std::vector<std::string> notes;
@@ -90,7 +92,8 @@ struct DataRequest {
   // The names in the training data's fields, for validation data to follow.
   std::vector<std::string> classes;
   std::vector<std::string> columns;
-  proto::Job job;  // The other data flags.
+  int64_t features = 0;  // How many a table had, if that is known.
+  proto::Job job;        // The other data flags.
 };
 
 // Recognises the format by its content.

@@ -62,6 +62,7 @@ class ImageDataset : public Dataset {
   }
 
   std::string Locate(int64_t sample) const override { return source_->Locate(sample); }
+  std::string NameOf(int64_t sample) const override { return source_->NameOf(sample); }
 
  private:
   // Decodes all pixels, and resamples them in float.
@@ -88,6 +89,17 @@ class ImageDataset : public Dataset {
 };
 
 }  // namespace
+
+ClassNumbers::ClassNumbers(const DataRequest& request, const std::vector<std::string>& own)
+    : path_(request.path), classes_(request.classes.empty() ? own : request.classes) {
+  for (int label = 0; label < std::ssize(classes_); ++label) numbers_[classes_[label]] = label;
+}
+
+absl::StatusOr<int> ClassNumbers::Of(const std::string& name) const {
+  if (const auto known = numbers_.find(name); known != numbers_.end()) return known->second;
+  return BadInput(path_, " has the class ", Quoted(name), ", which the training data lacks",
+                  Suggestion(name, classes_));
+}
 
 absl::Status DamageLog::CheckImage(std::string_view bytes) const {
   return skips_ ? DecodeImage(bytes, 1).status() : CheckImageSignature(bytes);

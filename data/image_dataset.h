@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ class ImageSource {
   // Thread-safe. An error names the place.
   virtual absl::StatusOr<std::string> ReadEncoded(int64_t image) const = 0;
   virtual std::string Locate(int64_t image) const = 0;
+  virtual std::string NameOf(int64_t image) const { return absl::StrCat(image); }
 
   int64_t label_width = 0;    // 0 if there are no labels.
   std::vector<float> labels;  // `label_width` for each image.
@@ -43,6 +45,21 @@ class DamageLog {
   const bool skips_;
   int64_t count_ = 0;
   std::string first_;
+};
+
+// The label that the training data has for a class of the data in `request`. `own` are the classes
+// of that data, which count if there are no others.
+class ClassNumbers {
+ public:
+  ClassNumbers(const DataRequest& request, const std::vector<std::string>& own);
+
+  const std::vector<std::string>& classes() const { return classes_; }
+  absl::StatusOr<int> Of(const std::string& name) const;
+
+ private:
+  const std::string path_;
+  const std::vector<std::string> classes_;
+  std::map<std::string, int> numbers_;
 };
 
 // Decodes and augments the images as they are read.

@@ -64,6 +64,7 @@ class FolderSource : public ImageSource {
     return ReadFile(Locate(image), kMaxImageFileBytes);
   }
   std::string Locate(int64_t image) const override { return folder_ / paths_[image]; }
+  std::string NameOf(int64_t image) const override { return Locate(image); }
 
   absl::Status Add(const std::string& within, int label, DamageLog& damage) {
     const std::string path = folder_ / within;
@@ -92,12 +93,24 @@ absl::StatusOr<ImageListing> ListImages(const std::string& folder) {
   return listing;
 }
 
+absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFile(const DataRequest& request) {
+  if (request.Wants(kLabelField))
+    return BadInput(
+        request.path,
+        " is one image, which has no class; give a folder with a subfolder for each class");
+  auto source = std::make_unique<FolderSource>("");
+  DamageLog damage(request);
+  RETURN_IF_ERROR(source->Add(request.path, 0, damage));
+  return source;
+}
+
 absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFolder(const DataRequest& request) {
   ASSIGN_OR_RETURN(const ImageListing listing, ListImages(request.path));
   auto source = std::make_unique<FolderSource>(request.path);
   source->label_width = request.Wants(kLabelField) ? 1 : 0;
   // A validation folder that lacks a class must not shift the numbers of the others.
-  source->classes = request.classes.empty() ? listing.classes : request.classes;
+  const ClassNumbers numbers(request, listing.classes);
+  source->classes = numbers.classes();
   DamageLog damage(request);
   for (const auto& [path, own_class] : listing.images) {
     int label = 0;
@@ -105,12 +118,7 @@ absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFolder(const DataRequest& 
       if (own_class < 0)
         return BadInput(request.path, "/", path,
                         " has no class; put each class's images in a subfolder of its own");
-      const auto known = std::ranges::lower_bound(source->classes, listing.classes[own_class]);
-      if (known == source->classes.end() || *known != listing.classes[own_class]) {
-        return BadInput(request.path, " has the class ", Quoted(listing.classes[own_class]),
-                        ", which the training data lacks");
-      }
-      label = static_cast<int>(known - source->classes.begin());
+      ASSIGN_OR_RETURN(label, numbers.Of(listing.classes[own_class]));
     }
     RETURN_IF_ERROR(source->Add(path, label, damage));
   }

@@ -17,5 +17,7 @@ struct ImageListing {
 absl::StatusOr<ImageListing> ListImages(const std::string& folder);
 
 absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFolder(const DataRequest& request);
+// One image, without a label.
+absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFile(const DataRequest& request);
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "data/class_list.h"
 #include "data/line_reader.h"
 
 namespace lockstep {
@@ -191,10 +192,28 @@ void AppendFrame(Flag flag, std::string_view payload, std::string& bytes) {
   bytes.resize(RoundUp(std::ssize(bytes), 4));
 }
 
+// Files that were packed one by one number their classes differently if one lacks a class.
+absl::Status NameClasses(const DataRequest& request, int64_t record_bytes, ImageSource& source) {
+  const std::string path = ClassListPathOf(request.path);
+  if (!request.Wants(kLabelField) || source.label_width != 1 || !Exists(path))
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<std::string> own, ReadClassList(path, record_bytes));
+  const ClassNumbers numbers(request, own);
+  source.classes = numbers.classes();
+  for (float& label : source.labels) {
+    if (!(label >= 0 && label < static_cast<float>(own.size())))
+      return BadInput(path, " has no name for the label ", NumberText(label));
+    ASSIGN_OR_RETURN(const int number, numbers.Of(own[static_cast<size_t>(label)]));
+    label = static_cast<float>(number);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ImageSource>> OpenRecordIo(const DataRequest& request) {
   ASSIGN_OR_RETURN(RandomAccessFile file, RandomAccessFile::Open(request.path));
+  const int64_t bytes = file.size();
   auto source = std::make_unique<RecordSource>(std::move(file));
   DamageLog damage(request);
   RETURN_IF_ERROR(source->Scan(damage));
@@ -208,6 +227,7 @@ absl::StatusOr<std::unique_ptr<ImageSource>> OpenRecordIo(const DataRequest& req
     if (!status.ok())
       source->notes.push_back(absl::StrCat("Ignored the index: ", status.message()));
   }
+  RETURN_IF_ERROR(NameClasses(request, bytes, *source));
   return source;
 }
 

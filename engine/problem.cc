@@ -150,12 +150,16 @@ absl::StatusOr<Problem> Problem::ForTraining(const proto::Job& job, int shard, M
 }
 
 absl::StatusOr<Problem> Problem::ForInference(const proto::Job& job, const std::string& path,
-                                              bool scores, ModelFile model) {
+                                              bool scores, ModelFile model,
+                                              const Training& training) {
   Problem problem = {std::move(model)};
   DataRequest request = RequestFor(problem.model, job, scores);
   request.path = path;
   request.label_path = job.label_val();
   request.index_path = job.data_val_idx();
+  request.classes = training.classes;
+  request.columns = training.columns;
+  request.features = training.features;
   ASSIGN_OR_RETURN(problem.val.dataset, OpenDataset(request));
   if (problem.val.size() == 0) return BadInput(path, " holds no samples");
   RETURN_IF_ERROR(problem.Bind(problem.val.fields(), scores));

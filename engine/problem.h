@@ -36,11 +36,19 @@ struct Source {
 
 // A model and the data that it runs on.
 struct Problem {
+  // What is known of the data that a model was trained on; see DataRequest.
+  struct Training {
+    std::vector<std::string> classes;
+    std::vector<std::string> columns;
+    int64_t features = 0;
+  };
+
   // Opens the job's data, with `shard` in place of {rank}.
   static absl::StatusOr<Problem> ForTraining(const proto::Job& job, int shard, ModelFile model);
   // Opens `path` as the only data, `val`, and binds it. Without `scores` it needs no labels.
   static absl::StatusOr<Problem> ForInference(const proto::Job& job, const std::string& path,
-                                              bool scores, ModelFile model);
+                                              bool scores, ModelFile model,
+                                              const Training& training);
 
   // Builds the graph for samples like `fields`, and checks all data against it. The fields come
   // from the scheduler if this worker's own shard is empty.

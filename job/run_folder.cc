@@ -59,23 +59,32 @@ absl::StatusOr<RunFolderClaim> RunFolderClaim::Make(const std::string& out, bool
                     IsHeld(*folder) ? ", which is under way; choose another folder"
                                     : "; choose another folder, or go on with --resume");
   }
-  RETURN_IF_ERROR(AsBadOut(MakeFolders(LogsFolder(*folder))));
   RunFolderClaim claim;
   claim.folder_ = *folder;
-  claim.lock_ = Descriptor(open(LockPath(*folder).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (!claim.lock_.valid()) return AsBadOut(SystemFailure("cannot write in " + *folder));
-  // Other errors mean a file system without locks, which is no reason to refuse the job.
-  struct flock whole = {.l_type = F_WRLCK};
-  if (fcntl(claim.lock_.get(), F_OFD_SETLK, &whole) != 0 && (errno == EAGAIN || errno == EACCES)) {
-    return BadInput("--out=", *folder,
-                    " holds another run, which is under way; choose another folder");
-  }
+  RETURN_IF_ERROR(claim.Lock());
   unlink(StatusPath(*folder).c_str());
   unlink(MirrorProblemPath(*folder).c_str());
   return claim;
 }
 
-bool RunFolderClaim::WasDeleted() const { return !Exists(LockPath(folder_)); }
+absl::Status RunFolderClaim::Lock() {
+  RETURN_IF_ERROR(AsBadOut(MakeFolders(LogsFolder(folder_))));
+  lock_ = Descriptor(open(LockPath(folder_).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock_.valid()) return AsBadOut(SystemFailure("cannot write in " + folder_));
+  // Other errors mean a file system without locks, which is no reason to refuse the job.
+  struct flock whole = {.l_type = F_WRLCK};
+  if (fcntl(lock_.get(), F_OFD_SETLK, &whole) != 0 && (errno == EAGAIN || errno == EACCES)) {
+    return BadInput("--out=", folder_,
+                    " holds another run, which is under way; choose another folder");
+  }
+  return absl::OkStatus();
+}
+
+bool RunFolderClaim::Renew() {
+  if (Exists(LockPath(folder_)) || !Lock().ok()) return false;
+  NoteOwner();
+  return true;
+}
 
 bool RunFolderClaim::IsHeld(const std::string& folder) {
   const Descriptor lock(open(LockPath(folder).c_str(), O_RDONLY | O_CLOEXEC));

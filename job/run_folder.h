@@ -21,7 +21,8 @@ class RunFolderClaim {
   static absl::StatusOr<RunFolderClaim> Make(const std::string& out, bool resume);
 
   static bool IsHeld(const std::string& folder);
-  bool WasDeleted() const;
+  // Makes and claims the folder again if it has been deleted. Returns whether it did.
+  bool Renew();
 
   // Makes this process the one that OwnerOf names: the one to signal, to stop the job.
   void NoteOwner();
@@ -31,6 +32,8 @@ class RunFolderClaim {
   const std::string& folder() const { return folder_; }
 
  private:
+  absl::Status Lock();
+
   std::string folder_;
   Descriptor lock_;
   Descriptor owner_lock_;

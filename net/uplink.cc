@@ -99,8 +99,9 @@ absl::Status Uplink::Check() {
 }
 
 bool Uplink::IsFrozen() {
+  const absl::Duration closed = socket_.TimeClosed();
   return MonotonicNow() > last_heard_ + silence_timeout_ &&
-         socket_.TimeClosed() == absl::ZeroDuration();
+         (closed == absl::ZeroDuration() || closed > silence_timeout_);
 }
 
 bool Uplink::TakeHeartbeatTurn() {

@@ -36,7 +36,7 @@ class Uplink {
   // An error if the other end has refused the secret, hung up or fallen silent. Call it when
   // Receive has just come back empty.
   absl::Status Check();
-  // Whether it has sent nothing for the timeout, though its connection is not closed.
+  // Whether it has sent nothing for the timeout, unless it has hung up within that time.
   bool IsFrozen();
 
   // True once in each interval.

@@ -41,6 +41,14 @@ proto_cc_library(
 
 proto_cc_library(name = "collective")
 
+proto_cc_library(
+    name = "description",
+    imports = [
+        "job",
+        "tensor",
+    ],
+)
+
 proto_cc_library(name = "events")
 
 proto_cc_library(

@@ -43,7 +43,7 @@ DiskResult Archive::Do(const SchedulerEffects::DiskWork& work) {
   writer_ = std::make_unique<CheckpointWriter>(
       files_, run_folder_, manifest.step(),
       begin->has_values ? std::optional(*Layout::Make(manifest.tensors())) : std::nullopt,
-      NumMoments(manifest.job()));
+      NumMoments(manifest.job()), begin->of_model);
   for (const auto& [name, tensors] : begin->files) writer_->AddFile(name, tensors);
   return {};
 }

@@ -50,7 +50,8 @@ void Checkpointer::CutAt(int64_t step, Purpose purpose) {
   proto::Manifest manifest = describe_();
   manifest_ = manifest.step() == step ? std::optional(manifest) : std::nullopt;
   manifest.set_step(step);
-  context_.ToDisk(SchedulerEffects::Begin{std::move(manifest)});
+  context_.ToDisk(
+      SchedulerEffects::Begin{.manifest = std::move(manifest), .of_model = workload_.metadata});
   Fetch();
 }
 

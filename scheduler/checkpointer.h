@@ -16,9 +16,9 @@ class Checkpointer {
   enum class Purpose : uint8_t { kRoutine, kStop, kResult };
 
   // `describe` gives the manifest of the steps reported so far. The references must outlive it.
-  Checkpointer(Context& context, const Layout& layout, const ServerGroup& servers,
+  Checkpointer(Context& context, const Workload& workload, const ServerGroup& servers,
                std::function<proto::Manifest()> describe)
-      : context_(context), layout_(layout), servers_(servers), describe_(std::move(describe)) {}
+      : context_(context), workload_(workload), servers_(servers), describe_(std::move(describe)) {}
 
   bool is_writing() const { return clock_.is_writing(); }
   CheckpointClock& clock() { return clock_; }
@@ -55,7 +55,8 @@ class Checkpointer {
   void CutSoon(Purpose purpose);
 
   Context& context_;
-  const Layout& layout_;
+  const Workload& workload_;
+  const Layout& layout_ = workload_.layout;
   const ServerGroup& servers_;
   const std::function<proto::Manifest()> describe_;
   State state_ = State::kIdle;

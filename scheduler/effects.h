@@ -43,6 +43,7 @@ struct SchedulerEffects {
     proto::Manifest manifest;                    // Its step, job and tensors.
     bool has_values = true;                      // Blocks of the manifest's tensors follow.
     std::map<std::string, StoredTensors> files;  // Or else these, by name.
+    Metadata of_model;                           // With values.
   };
   struct Write {
     int block = 0;

@@ -10,7 +10,6 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
-#include "net/protocol.h"
 #include "net/secret.h"
 
 namespace lockstep {
@@ -62,9 +61,9 @@ JournalFile::Header JournalFile::ReadHeader() const {
   return pread(fd_.get(), &header, sizeof header, 0) == sizeof header ? header : Header();
 }
 
-absl::Status JournalFile::Lock(absl::Duration node_timeout) {
+absl::Status JournalFile::Lock() {
   const Header first = ReadHeader();
-  const absl::Time frozen_at = absl::FromUnixNanos(first.written_at) + node_timeout;
+  const absl::Time frozen_at = absl::FromUnixNanos(first.frozen_at);
   const absl::Time deadline = std::max(frozen_at, MonotonicNow()) + kTimeForTakeover;
   for (struct flock lock = {.l_type = F_WRLCK}; fcntl(fd_.get(), F_SETLK, &lock) != 0;
        lock = {.l_type = F_WRLCK}) {
@@ -72,7 +71,7 @@ absl::Status JournalFile::Lock(absl::Duration node_timeout) {
     if (fcntl(fd_.get(), F_GETLK, &lock) != 0)
       return SystemFailure("cannot lock the scheduler's journal " + path_);
     if (lock.l_type == F_UNLCK) continue;
-    if (first.begin == first.end || ReadHeader().written_at != first.written_at)
+    if (first.begin == first.end || ReadHeader().frozen_at != first.frozen_at)
       return Failure("this job has a scheduler already, with the process id ", lock.l_pid);
     if (MonotonicNow() > deadline)
       return Failure("the frozen scheduler with the process id ", lock.l_pid,
@@ -93,7 +92,7 @@ absl::StatusOr<std::string> JournalFile::Read() {
 }
 
 absl::Status JournalFile::Publish(Header header) {
-  header.written_at = absl::ToUnixNanos(MonotonicNow());
+  header.frozen_at = absl::ToUnixNanos(MonotonicNow() + node_timeout_);
   header_ = header;
   if (pwrite(fd_.get(), &header, sizeof header, 0) == sizeof header) return absl::OkStatus();
   return SystemFailure("cannot write the scheduler's journal " + path_);

@@ -6,6 +6,7 @@
 #include "absl/time/time.h"
 #include "base/file.h"
 #include "job/environment.h"
+#include "net/protocol.h"
 #include "scheduler/journal.h"
 
 namespace lockstep {
@@ -18,9 +19,10 @@ class JournalFile : public Journal {
   static std::optional<std::string> PathFor(const NodeOptions& options);
   static absl::StatusOr<JournalFile> Open(const std::string& path, bool is_launchers);
 
-  // Kills a scheduler that has the lock and has not written for `node_timeout`, so that it cannot
-  // wake up beside this one. Fails if that one is alive and well.
-  absl::Status Lock(absl::Duration node_timeout);
+  // Kills a scheduler that has the lock and has not written for its --node_timeout, so that it
+  // cannot wake up beside this one. Fails if that one is alive and well.
+  absl::Status Lock();
+  void set_node_timeout(absl::Duration timeout) { node_timeout_ = timeout; }
   // Empty if nothing has been written.
   absl::StatusOr<std::string> Read();
   absl::Status Replace(std::span<const std::string_view> parts) override;
@@ -33,7 +35,8 @@ class JournalFile : public Journal {
   struct Header {
     int64_t begin = sizeof(Header);
     int64_t end = sizeof(Header);  // Less than `begin` if the journal is void.
-    int64_t written_at = 0;        // In nanoseconds of the monotonic clock.
+    // When its writer counts as frozen if nothing follows, in nanoseconds of the monotonic clock.
+    int64_t frozen_at = 0;
   };
 
   JournalFile(std::string path, bool is_launchers, Descriptor fd)
@@ -48,6 +51,7 @@ class JournalFile : public Journal {
   bool is_launchers_;
   Descriptor fd_;
   Header header_;
+  absl::Duration node_timeout_ = kTimeForTakeover;  // Until the job is known.
 };
 
 }  // namespace lockstep

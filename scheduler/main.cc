@@ -6,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "base/clock.h"
+#include "job/fields.h"
 #include "job/job.h"
 #include "job/resume.h"
 #include "net/address.h"
@@ -43,6 +44,8 @@ absl::Status ReadModelFiles(const proto::Job& job, JobFiles& files) {
   if (!job.init_from().empty() && !files.has_weights()) {
     files.starting_weights_written_at = WrittenAt(job.init_from());
     ASSIGN_OR_RETURN(files.starting_weights, ReadWeightsFile(job.init_from()));
+    ASSIGN_OR_RETURN(const auto description, ReadDescription(job.init_from()));
+    files.starting_description = description.value_or(proto::Description());
   }
   if (Exists(job.model()) && !IsFolder(job.model())) {
     ASSIGN_OR_RETURN(files.model_text, ReadFile(job.model(), kMaxModelFileBytes));
@@ -68,7 +71,7 @@ class Program {
     const std::optional<std::string> path = JournalFile::PathFor(options_);
     if (!path) return absl::OkStatus();
     absl::StatusOr<JournalFile> journal = JournalFile::Open(*path, options_.launched);
-    if (journal.ok()) return journal_.emplace(*std::move(journal)).Lock(NodeTimeout(options_.job));
+    if (journal.ok()) return journal_.emplace(*std::move(journal)).Lock();
     warnings_.push_back(absl::StrCat(journal.status().message(), "; no scheduler can take over"));
     return loss_.empty() ? absl::OkStatus() : InContext("cannot take over", journal.status());
   }
@@ -85,6 +88,9 @@ class Program {
       core_ = *std::move(core);
       RETURN_IF_ERROR(Listen(core_->origin().port, /*patience=*/kTimeForTakeover / 2));
       if (options_.launched || AwaitOldNodes()) return true;
+    } else {
+      warnings_.push_back(absl::StrCat("cannot take over from the last scheduler on this port: ",
+                                       core.status().message()));
     }
     journal_->Clear();
     return false;
@@ -132,11 +138,14 @@ class Program {
 
   absl::Status CheckIsSameJob() const {
     const DurableCore::Origin& origin = core_->origin();
-    proto::Job flags = options_.job;
-    flags.set_resume(origin.flags.resume());
-    if (const absl::Status same = CheckAgrees(flags, origin.flags); !same.ok())
-      return BadInput("this scheduler cannot take over the job that runs on its port: ",
-                      same.message());
+    for (const std::string& flag : options_.job.given()) {
+      if (flag == "resume" || flag == "out" || flag.ends_with("_timeout") ||
+          FieldText(options_.job, flag) == FieldText(origin.flags, flag))
+        continue;
+      return BadInput("cannot take over the job that runs on this port with --", flag, "=",
+                      FieldText(options_.job, flag), ", since it was started with ",
+                      Quoted(FieldText(origin.flags, flag)));
+    }
     if (chdir(origin.working_folder.c_str()) == 0) return absl::OkStatus();
     return SystemFailure("cannot take over in the job's working folder " + origin.working_folder);
   }
@@ -209,7 +218,10 @@ class Program {
       ASSIGN_OR_RETURN(log_file, AppendFile::Open(OwnLogPath(folder)));
     }
     const bool has_peers = !core_->Peers().empty();
-    if (journal_) core_->KeepIn(*journal_);
+    if (journal_) {
+      journal_->set_node_timeout(NodeTimeout(core_->core().job()));
+      core_->KeepIn(*journal_);
+    }
     Driver driver(*core_, *std::move(socket_), std::move(log_file));
     // The launcher finds the port there.
     if (!has_peers) RETURN_IF_ERROR(WriteJobStatus(folder, driver.Status()));

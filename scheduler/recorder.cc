@@ -72,8 +72,9 @@ class Recorder::Files {
     for (const auto& scalars : effects.scalars) status.Update(metrics_.WriteScalars(scalars));
     for (const Figures& epoch : effects.epochs) status.Update(metrics_.WriteEpoch(epoch));
     if (!status.ok() && !std::exchange(warned_of_metrics_, true))
-      Warn(absl::StrCat(status.message(),
-                        "; training goes on, and the lines of metrics.jsonl wait for room"));
+      Warn(absl::StrCat(
+          status.message(),
+          "; training goes on, and metrics.jsonl gets its lines once it can be written"));
   }
 
   const std::string folder_;

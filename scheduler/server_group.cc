@@ -85,10 +85,11 @@ void ServerGroup::SetUpServers() {
 const Checkpoint& ServerGroup::OnOpened(const FoundCheckpoint& found) {
   for (const std::string& warning : found.warnings) context_.Warn(warning);
   is_opening_ = false;
-  // A script's checkpoint may have replaced the origin, which only a mapping then still holds.
-  const bool is_later = found.checkpoint.ok() &&
-                        (found.checkpoint->manifest.step() > origin_.manifest.step() ||
-                         (found.checkpoint->manifest.has_script_state() && LacksBytes(origin_)));
+  // A script may have replaced the origin with a later checkpoint of the same step.
+  const bool is_later =
+      found.checkpoint.ok() &&
+      found.checkpoint->manifest.step() >=
+          origin_.manifest.step() + (found.checkpoint->manifest.has_script_state() ? 0 : 1);
   source_ = is_later ? *found.checkpoint : origin_;
   return *source_;
 }

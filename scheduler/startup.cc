@@ -126,6 +126,7 @@ absl::StatusOr<std::unique_ptr<JobKind>> Startup::StartTraining() {
   RETURN_IF_ERROR(is_native ? NativePasses(context_, workload_).Check() : AdoptFlagsOfScript());
   ShareOutDevices(context_.roster, context_.job);
   if (is_native) RETURN_IF_ERROR(CheckMemory(context_.roster, job, workload_.layout));
+  if (is_native) DescribeModel();
 
   std::vector<std::string> notes;
   if (job.resume())
@@ -152,6 +153,17 @@ absl::StatusOr<std::unique_ptr<JobKind>> Startup::StartTraining() {
   }
   if (!is_native) AddWhatFormat1Lacks(std::exchange(files_.metrics, {}), origin);
   return MakeTraining(origin, std::move(notes));
+}
+
+void Startup::DescribeModel() {
+  const proto::Description description =
+      DescriptionOf(context_.job, files_.model_text, workload_.model.fields());
+  workload_.metadata = {{kDescriptionKey, DescriptionText(description)}};
+  const std::vector<std::string> differences =
+      DifferencesInPreprocessing(files_.starting_description, description);
+  if (files_.starting_description.has_format() && !differences.empty())
+    context_.Warn(context_.job.init_from(),
+                  " was trained with other preprocessing: ", absl::StrJoin(differences, "; "));
 }
 
 absl::Status Startup::AdoptFlagsOfScript() {

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "checkpoint/description.h"
 #include "scheduler/losses.h"
 #include "scheduler/workload.h"
 
@@ -10,11 +11,13 @@ namespace lockstep {
 // The content of the files that the job names and that only the scheduler's host needs to have.
 struct JobFiles {
   void Serialize(Snapshot& snapshot) {
-    snapshot(starting_weights, starting_weights_written_at, model_text, resumed, metrics, changes);
+    snapshot(starting_weights, starting_weights_written_at, starting_description, model_text,
+             resumed, metrics, changes);
   }
 
   StoredTensors starting_weights;
   int64_t starting_weights_written_at = 0;
+  proto::Description starting_description;  // Empty if they have none.
   std::optional<std::string> model_text;
   std::optional<Checkpoint> resumed;
   std::string metrics;  // The text of metrics.jsonl, for a script that resumes from format 1.
@@ -54,6 +57,7 @@ class Startup : public JobKind {
  private:
   absl::StatusOr<std::unique_ptr<JobKind>> StartTraining();
   std::unique_ptr<JobKind> MakeTraining(const Checkpoint& origin, std::vector<std::string> notes);
+  void DescribeModel();
   absl::Status AdoptFlagsOfScript();
 
   Context& context_;

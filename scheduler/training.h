@@ -49,7 +49,7 @@ class Training : public JobKind {
   Assigner assigner_{context_, servers_};
   Reporter reporter_{context_, workload_.layout};
   Incidents incidents_{context_};
-  Checkpointer checkpointer_{context_, workload_.layout, servers_, [this] { return Describe(); }};
+  Checkpointer checkpointer_{context_, workload_, servers_, [this] { return Describe(); }};
 
   proto::Cursor cursor_;
   std::optional<Pass> pass_;

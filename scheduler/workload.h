@@ -26,12 +26,13 @@ struct Workload {
 
   // The samples of each shard, where data that all workers read is one. Empty if there are none.
   std::vector<int64_t> ShardSizes(const proto::Job& job, bool of_validation) const;
-  void Serialize(Snapshot& snapshot) { snapshot(model, described_by, layout, shards); }
+  void Serialize(Snapshot& snapshot) { snapshot(model, described_by, layout, shards, metadata); }
 
   proto::Ready model;        // From a worker that has samples.
   std::string described_by;  // That worker.
   Layout layout;
   std::vector<proto::Shard> shards;
+  Metadata metadata;  // For the files of a native model.
 };
 
 }  // namespace lockstep

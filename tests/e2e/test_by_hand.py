@@ -1,5 +1,6 @@
 """The three binaries start with only the DMLC_* variables and a secret, in any order."""
 
+import contextlib
 import re
 import signal
 import socket
@@ -14,8 +15,13 @@ from support.jobs import ENDLESS, LOCKSTEP, TREE, lockstep, wait_until
 SECRET = "a secret of the tests, long enough"
 
 
-def journals():
-    return set(Path("/dev/shm").glob("lockstep-journal-*"))
+def journals_of(launch):
+    """A journal has its job's working folder."""
+    own = []
+    for path in Path("/dev/shm").glob("lockstep-journal-*"):
+        with contextlib.suppress(OSError):
+            own += [path] * (bytes(launch.folder) in path.read_bytes())
+    return own
 
 
 @pytest.fixture
@@ -38,10 +44,9 @@ def start(launch):
         )
 
     start.port = port
-    before = journals()
     yield start
     launch.stop()
-    for journal in journals() - before:  # Of schedulers that were killed.
+    for journal in journals_of(launch):  # Of schedulers that were killed.
         journal.unlink(missing_ok=True)
 
 
@@ -135,11 +140,11 @@ def test_without_a_launcher_nodes_come_and_go_and_the_scheduler_is_missed(start)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
-def test_a_scheduler_that_is_started_again_takes_over_and_the_old_one_cannot_wake_up(start, long_job, how):
+def test_a_scheduler_that_is_started_again_takes_over_and_the_old_one_cannot_wake_up(launch, start, long_job, how):
     flags, reference = [*long_job[0], "--node_timeout=4"], long_job[1]
-    before = journals()
     first, server, worker, lost = start("scheduler", *flags), start("server"), start("worker"), start("worker")
     first.reach(30)
+    assert len(journals_of(launch)) == 1
     held = first.process_of("worker 0")
     held.suspend()  # So that the job is still there.
     assert "has a scheduler already" in start("scheduler", *flags).finish(1).last_line
@@ -147,8 +152,8 @@ def test_a_scheduler_that_is_started_again_takes_over_and_the_old_one_cannot_wak
     held.resume()
     lost.process.kill()
     if how == signal.SIGKILL:
-        assert "--lr=0.5, but the scheduler with" in start("scheduler", *flags, "--lr=0.5").finish(2).last_line
-    second, newcomer = start("scheduler", *flags, "--resume=auto", out=first.out), start("worker")
+        assert "--lr=0.5, since it was started with" in start("scheduler", *flags, "--lr=0.5").finish(2).last_line
+    second, newcomer = start("scheduler", *long_job[0], "--resume=auto", out=first.out), start("worker")
     second.wait_for("takes over")
     first.finish(-signal.SIGKILL)
     for node in (second, server, worker, newcomer):
@@ -158,7 +163,18 @@ def test_a_scheduler_that_is_started_again_takes_over_and_the_old_one_cannot_wak
     log = (second.out / "logs" / "scheduler.log").read_text()
     assert re.findall("Epoch.*Validation.*", log) == re.findall("Epoch.*Validation.*", reference.log)
     assert log.count("the new one takes over") == 1
-    assert journals() <= before
+    assert not journals_of(launch)
+
+
+def test_stop_waits_for_the_scheduler_that_takes_over(launch, start):
+    first, *others = start("scheduler", *ENDLESS), start("server"), start("worker"), start("worker")
+    first.training().process.kill()
+    first.finish(-signal.SIGKILL)
+    stop = launch.spawn([LOCKSTEP, "stop", first.out])
+    time.sleep(0.5)
+    for node in (start("scheduler", *ENDLESS, out=first.out), *others):
+        node.finish(143)
+    assert "Checkpoint of step" in stop.finish().log
 
 
 def test_a_job_whose_nodes_are_all_killed_resumes_on_the_same_port(start, long_job):

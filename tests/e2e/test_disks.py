@@ -143,9 +143,8 @@ def test_a_job_whose_folder_is_deleted_under_it_is_still_mirrored_and_can_be_sto
     wait_until((mirror / "metrics.jsonl").exists, "metrics in the mirror")
     first_line = (mirror / "metrics.jsonl").read_text().splitlines()[0]
     shutil.rmtree(job.out.rename(launch.folder / "doomed"), ignore_errors=True)
-    job.wait_for("were deleted while the job ran")
     assert "interrupted by SIGTERM" in lockstep("stop", job.out)
-    job.finish(143)
+    assert "were deleted while the job ran" in job.finish(143).log
     assert (mirror / "checkpoints" / job.checkpoints[-1].name).exists()
     assert (mirror / "metrics.earlier.jsonl").read_text().startswith(first_line)
     assert "mirror_problem" not in job.status()

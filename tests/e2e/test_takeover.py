@@ -131,7 +131,7 @@ def test_restarts_run_out(launch):
     next_scheduler(job).kill()
     family = job.wait_for("takes over").descendants()
     job.process_of("scheduler").kill()
-    assert re.search("error: scheduler on .* was killed by SIGKILL", job.finish(1, seconds=15).last_line)
+    assert re.search("error: scheduler on .* SIGKILL and has no restart left", job.finish(1, seconds=15).last_line)
     assert_gone(family)
 
 
@@ -232,3 +232,21 @@ def test_ranks_of_torch_distributed_go_on(launch):
     job.process_of("scheduler").suspend()
     assert job.finish().last_line.endswith("every rank has finished")
     assert job.log.count("takes over") == 1
+
+
+@needs_python_package
+def test_an_exception_during_a_long_freeze_costs_only_that_worker(launch):
+    body = """
+        def inside(step):
+            reach(RANK, step.number)
+            if RANK == 1 and step.number == 2 and not Path("raised").exists():
+                Path("raised").touch()
+                raise ValueError("bad luck")
+
+        train(*start(), inside=inside)
+    """
+    job = small_script(launch, body, "-n", 2, "--node_timeout=13", *places(["1-2"]), start=True)
+    wait_until((launch.folder / "at-1-2").exists, "the step")
+    job.process_of("scheduler").suspend()
+    (launch.folder / "at-1-2").unlink()
+    assert re.search(r"worker 1 .* was lost \(it raised ValueError: bad luck", job.finish().log)

@@ -5,6 +5,8 @@
 #include "absl/strings/str_format.h"
 #include "base/mxnet_params.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/description.h"
+#include "data/class_list.h"
 #include "data/idx.h"
 #include "data/image.h"
 #include "data/npy.h"
@@ -123,6 +125,13 @@ bool RunRecordIndex(std::string_view bytes) {
   return ReadDataset(kPath, kJob, WriteTemporary("fuzz.index", bytes));
 }
 
+bool RunDescription(std::string_view bytes) {
+  const absl::StatusOr<proto::Description> description = ParseDescription(bytes);
+  static const proto::Job kJob = JobOf("");
+  proto::Job job = kJob;
+  return description.ok() && AdoptDescribedFlags(*description, job).ok();
+}
+
 bool RunCsv(std::string_view bytes) {
   static const proto::Job kRows = JobOf("");
   static const proto::Job kWindows = JobOf("--window=2");
@@ -208,6 +217,14 @@ std::vector<FuzzTarget> FileTargets() {
        RunManifest,
        {"step: 3 course { epoch: 1 } job { num_shards: 1 lr: 0.5 } files { name: 'a' bytes: 9 "
         "}\n"}},
+      {"description",
+       RunDescription,
+       {"format: 1\nflags { given: 'resize' resize: 8 } fields { name: 'label' classes: 'a' }\n"}},
+      {"class_list",
+       [](std::string_view bytes) {
+         return ReadClassList(WriteTemporary("fuzz.classes", bytes), 8).ok();
+       },
+       {ClassListText({"a", "b\n\"c"}, 8)}},
       {"mxnet_params",
        [](std::string_view bytes) { return ReadTensors(ParseMxnetParams(Copy(bytes))); },
        {std::string(BytesOf(params))}},

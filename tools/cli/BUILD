@@ -8,6 +8,8 @@ cc_binary(
     deps = [
         "//base",
         "//base:host",
+        "//base:weight_files",
+        "//checkpoint",
         "//client:keys",
         "//client:open_store",
         "//data",
@@ -27,5 +29,6 @@ cc_binary(
         "@conda//:abseil",
         "@conda//:gflags",
         "@conda//:highway",
+        "@conda//:json",
     ],
 )

@@ -1,182 +1,192 @@
-// `lockstep eval` and `lockstep predict`: one process, with no servers.
-
-#include <gflags/gflags.h>
+#include "tools/cli/inference.h"
 
 #include <cmath>
 #include <cstdio>
 #include <numeric>
 
-#include "base/file.h"
+#include "absl/strings/str_join.h"
 #include "base/host.h"
 #include "base/text.h"
-#include "data/npy.h"
-#include "engine/engine.h"
+#include "checkpoint/description.h"
 #include "engine/hardware.h"
 #include "job/job.h"
+#include "job/run_folder.h"
 #include "protocol/starting_weights.h"
-#include "tools/cli/commands.h"
-
-DEFINE_string(data, "", "The samples to predict for. They need no labels.");
-DEFINE_string(output, "", "Which of the model's outputs to write. Default: the first.");
 
 namespace lockstep {
 namespace {
 
-class Inference {
- public:
-  static absl::StatusOr<std::unique_ptr<Inference>> Make(const proto::Job& job,
-                                                         const std::string& path, bool scores) {
-    if (job.init_from().empty())
-      return BadInput("give the trained weights: --init_from=DIR/model.safetensors");
-    Hardware::PrepareProcess();
-    auto self = std::make_unique<Inference>();
-    ASSIGN_OR_RETURN(ModelFile model, LoadModel(job));
-    ASSIGN_OR_RETURN(StoredTensors weights, ReadWeightsFile(job.init_from()));
-    ASSIGN_OR_RETURN(self->problem, Problem::ForInference(job, path, scores, std::move(model)));
-    for (const std::string& note : self->problem.val.dataset->notes)
-      std::fprintf(stderr, "%s\n", Printable(note).c_str());
-    ASSIGN_OR_RETURN(self->layout_, Layout::Make(self->problem.graph->tensors));
-    RETURN_IF_ERROR(
-        InContext(job.init_from(),
-                  FitWeights(self->layout_.tensors(), /*new_head=*/false, weights).status()));
-    ASSIGN_OR_RETURN(const Hardware hardware, Hardware::Find(job));
-    ASSIGN_OR_RETURN(self->device, hardware.OpenOne(job));
-    self->batch_size =
-        std::min<int64_t>(self->problem.val.size(),
-                          job.global_batch_size() > 0 ? job.global_batch_size() : job.batch_size());
-    ASSIGN_OR_RETURN(self->engine, Engine::Make(*self->problem.graph, self->layout_, *self->device,
-                                                self->batch_size, /*training=*/false,
-                                                DataThreads(job, UsableCores(),
-                                                            hardware.gpus().empty() ? 0 : 1)));
-    RETURN_IF_ERROR(self->Upload(weights));
-    self->weights_ = std::move(weights);
-    RETURN_IF_ERROR(self->StartReading(job.seed()));
-    return self;
-  }
+void Note(const std::string& text) { std::fprintf(stderr, "%s\n", Printable(text).c_str()); }
 
-  absl::StatusOr<Executor::Batch> NextBatch() {
-    ASSIGN_OR_RETURN(Executor::Batch batch, engine.feeder->Next([] { return absl::OkStatus(); }));
-    RETURN_IF_ERROR(
-        engine.LookUpRows([&](int table, std::span<const int64_t> ids, std::span<float> rows) {
-          const StoredTensor& stored = weights_.at(layout_.tensors()[table].name());
-          const int64_t width = stored.shape[1];
-          for (size_t i = 0; i < ids.size(); ++i)
-            stored.Read(ids[i] * width, rows.subspan(i * width, width));
-          return absl::OkStatus();
-        }));
-    return batch;
-  }
-
-  Problem problem;
-  std::unique_ptr<Device> device;
-  int64_t batch_size = 0;
-  Engine engine;
-  Executor::Listener nobody;
-
- private:
-  absl::Status Upload(const StoredTensors& weights) {
-    for (int chunk = 0; chunk < layout_.num_chunks(); ++chunk) {
-      const std::vector<float> values = StartingBlock(layout_, chunk, 0, weights);
-      device->Upload(values, engine.tensors.ptr + layout_.ChunkRange(chunk).begin);
-      RETURN_IF_ERROR(device->Synchronize(device->Record(Stream::kCopy)));
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status StartReading(uint64_t seed) {
-    return engine.feeder->Start(
-        [this, seed, next = int64_t{0}]() mutable -> std::optional<Loader::Request> {
-          std::vector<int64_t> samples(std::min(batch_size, problem.val.size() - next));
-          if (samples.empty()) return std::nullopt;
-          std::iota(samples.begin(), samples.end(), next);
-          next += std::ssize(samples);
-          return Loader::Request{problem.val.dataset.get(), problem.val.columns, std::move(samples),
-                                 EvaluationRandom(seed, 0)};
-        },
-        [] { return absl::OkStatus(); });
-  }
-
-  Layout layout_;
-  StoredTensors weights_;
-};
-
-absl::StatusOr<size_t> ChosenOutput(const ModelFile& model) {
-  std::vector<std::string> names;
-  for (const auto& [name, line] : model.outputs) names.push_back(name);
-  const auto found = FLAGS_output.empty() ? names.begin() : std::ranges::find(names, FLAGS_output);
-  if (found == names.end())
-    return BadInput("the model has no output ", Quoted(FLAGS_output),
-                    Suggestion(FLAGS_output, names));
-  return found - names.begin();
-}
-
-absl::Status WritePredictions(Inference& inference, size_t output, const NewFile& file) {
-  const Graph& graph = *inference.problem.graph;
-  std::vector<DeviceBuffer> buffers;
-  std::vector<DevicePtr> outputs;
-  for (const int id : graph.outputs) {
-    ASSIGN_OR_RETURN(buffers.emplace_back(),
-                     inference.device->Allocate(inference.batch_size * graph.values[id].size()));
-    outputs.push_back(buffers.back().ptr);
-  }
-  const Value& value = graph.values[graph.outputs[output]];
-  Shape shape = value.shape;
-  shape.insert(shape.begin(), inference.problem.val.size());
-  RETURN_IF_ERROR(file.Append(NpyHeader(shape)));
-  for (int64_t done = 0; done < shape[0]; done += inference.batch_size) {
-    ASSIGN_OR_RETURN(const Executor::Batch batch, inference.NextBatch());
-    std::vector<double> no_metrics;
-    RETURN_IF_ERROR(inference.engine.AddMetrics(batch, inference.nobody, no_metrics, outputs));
-    std::vector<float> values(batch.size * value.size());
-    inference.device->Download(outputs[output], values);
-    RETURN_IF_ERROR(inference.device->Synchronize(inference.device->Record(Stream::kCopy)));
-    RETURN_IF_ERROR(file.Append(Bytes::Own(std::move(values)).view()));
-  }
-  std::printf("Predicted %s values\n", ShapeText(shape).c_str());
-  return absl::OkStatus();
+// What the data is to be matched with. Columns that the flags choose win.
+Problem::Training TrainingOf(const proto::Description& description, const proto::Job& flags) {
+  Problem::Training training = {.classes = NamesOf(description, kLabelField)};
+  if (WasGiven(flags, "label_column") || WasGiven(flags, "feature_columns")) return training;
+  training.columns = NamesOf(description, kDataField);
+  const auto data = std::ranges::find(description.fields(), kDataField, &proto::Field::name);
+  if (data != description.fields().end() && !data->shape().empty())
+    training.features = *data->shape().rbegin();
+  return training;
 }
 
 }  // namespace
 
-absl::StatusOr<int> EvalCommand(const CommandLine& line) {
-  ASSIGN_OR_RETURN(const proto::Job job, JobFromFlags());
-  if (job.data_val().empty() || !line.rest.empty())
-    return BadInput("usage: lockstep eval --model=M --init_from=WEIGHTS --data_val=DATA");
-  ASSIGN_OR_RETURN(const auto inference, Inference::Make(job, job.data_val(), /*scores=*/true));
-  const int64_t samples = inference->problem.val.size();
-  std::vector<double> totals;
-  for (int64_t done = 0; done < samples; done += inference->batch_size) {
-    ASSIGN_OR_RETURN(const Executor::Batch batch, inference->NextBatch());
-    RETURN_IF_ERROR(inference->engine.AddMetrics(batch, inference->nobody, totals));
-  }
-  Figures figures = {{"val_samples", samples}};
-  for (int i = 0; i < std::ssize(totals); ++i) {
-    const proto::TensorSpec& metric = inference->problem.graph->tensors[i];
-    figures.emplace_back("val_" + metric.name(), MetricValue(metric, totals[i], samples));
-    if (!std::isfinite(totals[i]))
-      return Failure("the ", metric.name(), " is not finite; look for Inf or NaN in ",
-                     job.data_val());
-  }
-  std::puts(FiguresJson(figures).c_str());
-  return 0;
+absl::StatusOr<proto::Job> Inference::JobOf(const CommandLine& line) {
+  ASSIGN_OR_RETURN(proto::Job job, JobFromFlags());
+  if (line.rest.size() + (job.init_from().empty() ? 0 : 1) != 1)
+    return BadInput("give one trained model: a run's folder, or its weights, as with --init_from");
+  const std::string path = line.rest.empty() ? job.init_from() : line.rest[0];
+  if (IsFolder(path) && !Exists(ModelPath(path)))
+    return BadInput(path, " has no model.safetensors",
+                    HoldsCheckpoint(path) ? ", since its job has not finished; give a folder in " +
+                                                CheckpointsFolder(path)
+                                          : "");
+  job.set_init_from(IsFolder(path) ? ModelPath(path) : path);
+  return job;
 }
 
-absl::StatusOr<int> PredictCommand(const CommandLine& line) {
-  ASSIGN_OR_RETURN(const proto::Job job, JobFromFlags());
-  if (FLAGS_data.empty() || job.out().empty() || !line.rest.empty()) {
-    return BadInput(
-        "usage: lockstep predict --model=M --init_from=WEIGHTS --data=DATA --out=FILE.npy");
+absl::Status Inference::Open(proto::Job& job, const std::string& path, bool scores) {
+  ASSIGN_OR_RETURN(const std::optional<proto::Description> description,
+                   ReadDescription(job.init_from()));
+  const bool names_model = WasGiven(job, "model") || !job.network().empty();
+  Problem::Training training;
+  std::optional<std::string> model_text;
+  if (description) {
+    training = TrainingOf(*description, job);
+    RETURN_IF_ERROR(AdoptDescribedFlags(*description, job));
+    if (const auto differences =
+            DifferencesInPreprocessing(*description, DescriptionOf(job, {}, {}));
+        !differences.empty())
+      Note("warning: the flags differ from training's: " + absl::StrJoin(differences, "; "));
+    if (description->has_model_text() && !names_model) {
+      model_text = description->model_text();
+      job.set_model("the model in " + job.init_from());
+    }
   }
-  for (const std::string& input : {FLAGS_data, job.init_from(), job.model()}) {
-    if (std::error_code error; std::filesystem::equivalent(input, job.out(), error))
-      return BadInput("--out would overwrite ", input);
+  ASSIGN_OR_RETURN(ModelFile model, LoadModel(job, model_text));
+  ASSIGN_OR_RETURN(weights_, ReadWeightsFile(job.init_from()));
+  ASSIGN_OR_RETURN(problem_, Problem::ForInference(job, path, scores, std::move(model), training));
+  classes_ = training.classes;
+  for (const Dataset::Field& field : problem_.val.dataset->fields()) {
+    if (field.name == kLabelField && classes_.empty()) classes_ = field.names;
   }
-  ASSIGN_OR_RETURN(const auto inference, Inference::Make(job, FLAGS_data, /*scores=*/false));
-  ASSIGN_OR_RETURN(const size_t output, ChosenOutput(inference->problem.model));
-  ASSIGN_OR_RETURN(NewFile file, NewFile::Make(job.out()));
-  RETURN_IF_ERROR(WritePredictions(*inference, output, file));
-  RETURN_IF_ERROR(file.Commit());
-  return 0;
+  for (const std::string& note : problem_.val.dataset->notes) Note(note);
+  ASSIGN_OR_RETURN(layout_, Layout::Make(problem_.graph->tensors));
+  absl::Status fits = FitWeights(layout_.tensors(), /*new_head=*/false, weights_).status();
+  if (!fits.ok() && !description && !names_model)
+    fits = BadInput(fits.message(), "; the file does not describe its model, so give --model");
+  return InContext(job.init_from(), fits);
+}
+
+absl::StatusOr<std::unique_ptr<Inference>> Inference::Make(proto::Job job, const std::string& path,
+                                                           bool scores) {
+  Hardware::PrepareProcess();
+  auto self = std::make_unique<Inference>();
+  RETURN_IF_ERROR(self->Open(job, path, scores));
+  ASSIGN_OR_RETURN(const Hardware hardware, Hardware::Find(job));
+  ASSIGN_OR_RETURN(self->device_, hardware.OpenOne(job));
+  self->batch_size_ = std::min<int64_t>(
+      self->size(), job.global_batch_size() > 0 ? job.global_batch_size() : job.batch_size());
+  ASSIGN_OR_RETURN(self->engine_,
+                   Engine::Make(*self->problem_.graph, self->layout_, *self->device_,
+                                self->batch_size_, /*training=*/false,
+                                DataThreads(job, UsableCores(), hardware.gpus().empty() ? 0 : 1)));
+  RETURN_IF_ERROR(self->Upload());
+  RETURN_IF_ERROR(self->StartReading(job.seed()));
+  return self;
+}
+
+absl::Status Inference::Upload() {
+  for (int chunk = 0; chunk < layout_.num_chunks(); ++chunk) {
+    const std::vector<float> values = StartingBlock(layout_, chunk, 0, weights_);
+    device_->Upload(values, engine_.tensors.ptr + layout_.ChunkRange(chunk).begin);
+    RETURN_IF_ERROR(device_->Synchronize(device_->Record(Stream::kCopy)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Inference::StartReading(uint64_t seed) {
+  return engine_.feeder->Start(
+      [this, seed, next = int64_t{0}]() mutable -> std::optional<Loader::Request> {
+        std::vector<int64_t> samples(std::min(batch_size_, size() - next));
+        if (samples.empty()) return std::nullopt;
+        std::iota(samples.begin(), samples.end(), next);
+        next += std::ssize(samples);
+        return Loader::Request{problem_.val.dataset.get(), problem_.val.columns, std::move(samples),
+                               EvaluationRandom(seed, 0)};
+      },
+      [] { return absl::OkStatus(); });
+}
+
+absl::StatusOr<Executor::Batch> Inference::NextBatch() {
+  ASSIGN_OR_RETURN(Executor::Batch batch, engine_.feeder->Next([] { return absl::OkStatus(); }));
+  RETURN_IF_ERROR(
+      engine_.LookUpRows([&](int table, std::span<const int64_t> ids, std::span<float> rows) {
+        const StoredTensor& stored = weights_.at(layout_.tensors()[table].name());
+        const int64_t width = stored.shape[1];
+        for (size_t i = 0; i < ids.size(); ++i)
+          stored.Read(ids[i] * width, rows.subspan(i * width, width));
+        return absl::OkStatus();
+      }));
+  return batch;
+}
+
+absl::StatusOr<std::vector<double>> Inference::Run() {
+  std::vector<double> totals;
+  for (int64_t done = 0; done < size(); done += batch_size_) {
+    ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch());
+    RETURN_IF_ERROR(engine_.AddMetrics(batch, nobody_, totals));
+  }
+  return totals;
+}
+
+absl::StatusOr<std::vector<double>> Inference::Run(size_t output, Taker take) {
+  const Graph& graph = *problem_.graph;
+  std::vector<DeviceBuffer> buffers;
+  std::vector<DevicePtr> outputs;
+  for (const int id : graph.outputs) {
+    ASSIGN_OR_RETURN(buffers.emplace_back(),
+                     device_->Allocate(batch_size_ * graph.values[id].size()));
+    outputs.push_back(buffers.back().ptr);
+  }
+  const int64_t width = NumValues(ShapeOf(output));
+  std::vector<double> totals;
+  for (int64_t done = 0; done < size(); done += batch_size_) {
+    ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch());
+    RETURN_IF_ERROR(engine_.AddMetrics(batch, nobody_, totals, outputs));
+    std::vector<float> values(batch.size * width);
+    device_->Download(outputs[output], values);
+    RETURN_IF_ERROR(device_->Synchronize(device_->Record(Stream::kCopy)));
+    for (int64_t i = 0; i < batch.size; ++i)
+      RETURN_IF_ERROR(take(done + i, std::span(values).subspan(i * width, width)));
+  }
+  return totals;
+}
+
+const Shape& Inference::ShapeOf(size_t output) const {
+  return problem_.graph->values[problem_.graph->outputs[output]].shape;
+}
+
+std::string Inference::ClassName(int64_t label) const {
+  return label < std::ssize(classes_) ? classes_[label] : absl::StrCat(label);
+}
+
+int64_t Inference::ClassesOf(size_t output) const {
+  const proto::Model::Score& loss = problem_.model.scores[0].message;
+  const Shape& shape = ShapeOf(output);
+  const int64_t logits = NumValues(shape);
+  if (loss.input() != problem_.model.outputs[output].message) return 0;
+  if (loss.type() == proto::Model::Score::binary_cross_entropy) return logits == 1 ? 2 : 0;
+  const bool is_one_row = logits > 1 && shape.back() == logits;
+  return loss.type() == proto::Model::Score::cross_entropy && is_one_row ? logits : 0;
+}
+
+Choice Choice::Of(std::span<const float> logits) {
+  if (logits.size() == 1) return Of(std::array{0.0F, logits[0]});
+  const auto best = std::ranges::max_element(logits);
+  double total = 0;
+  for (const double logit : logits) total += std::exp(logit - *best);
+  return {best - logits.begin(), 1 / total};
 }
 
 }  // namespace lockstep

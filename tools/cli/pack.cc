@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
+#include "data/class_list.h"
 #include "data/image.h"
 #include "data/image_folder.h"
 #include "data/line_reader.h"
@@ -27,8 +28,10 @@ struct Entry {
   std::string path;
 };
 
-absl::StatusOr<std::vector<Entry>> EntriesOfFolder(const std::string& folder) {
+absl::StatusOr<std::vector<Entry>> EntriesOfFolder(const std::string& folder,
+                                                   std::vector<std::string>& classes) {
   ASSIGN_OR_RETURN(const ImageListing listing, ListImages(folder));
+  classes = listing.classes;
   std::vector<Entry> entries;
   for (const auto& [path, label] : listing.images) {
     if (label < 0)
@@ -90,8 +93,9 @@ absl::StatusOr<int> PackCommand(const CommandLine& line) {
   const std::string& source = line.rest[0];
   std::string path = job.out().empty() ? line.rest[1] : job.out();
   if (!path.ends_with(".rec")) path += ".rec";
+  std::vector<std::string> classes;
   ASSIGN_OR_RETURN(const std::vector<Entry> entries,
-                   IsFolder(source) ? EntriesOfFolder(source) : EntriesOfList(source));
+                   IsFolder(source) ? EntriesOfFolder(source, classes) : EntriesOfList(source));
   if (entries.empty()) return BadInput(source, " has no images");
 
   ASSIGN_OR_RETURN(NewFile records, NewFile::Make(path));
@@ -112,6 +116,10 @@ absl::StatusOr<int> PackCommand(const CommandLine& line) {
   }
   RETURN_IF_ERROR(records.Commit());
   RETURN_IF_ERROR(index.Commit());
+  if (!classes.empty()) {
+    RETURN_IF_ERROR(ReplaceFile(ClassListPathOf(path),
+                                {{ClassListText(classes, static_cast<int64_t>(offset))}}));
+  }
   std::vector<std::string> notes = {
       absl::StrCat("Packed ", Count(count, "image"), " into ", path, " and ", IndexPathOf(path))};
   damage.AddNote(notes);

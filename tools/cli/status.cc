@@ -64,7 +64,8 @@ absl::StatusOr<int> StatusCommand(const CommandLine& line) {
     status->set_state(NameOf(JobState::kFailed));
     status->mutable_outcome()->set_exit_status(kExitFailed);
     status->mutable_outcome()->set_reason(
-        "the scheduler ended without a word; this is the last that it knew");
+        "the scheduler ended without a word, and none has taken over; this is the last that it "
+        "knew");
   }
   if (const auto problem = ReadFile(MirrorProblemPath(line.rest[0]), 1 << 16); problem.ok())
     status->set_mirror_problem(*problem);

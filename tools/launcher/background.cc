@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "job/run_folder.h"
+#include "net/protocol.h"
 #include "tools/launcher/process.h"
 
 namespace lockstep {
@@ -70,6 +71,16 @@ bool IsUnderWay(const std::string& folder, std::optional<absl::Time>& running_si
          MonotonicNow() - *running_since > kTimeToFail;
 }
 
+// For a moment nobody holds the folder of a job that runs: after it has been deleted, and without a
+// launcher between two schedulers.
+void AwaitOwner(const std::string& folder) {
+  const absl::StatusOr<proto::JobStatus> status = ReadJobStatus(folder);
+  if (status.ok() && status->has_outcome()) return;
+  const absl::Time deadline = MonotonicNow() + (status.ok() ? kTimeForTakeover : absl::Seconds(2));
+  while (!RunFolderClaim::IsHeld(folder) && MonotonicNow() < deadline)
+    absl::SleepFor(absl::Milliseconds(100));
+}
+
 }  // namespace
 
 absl::StatusOr<std::optional<int>> Detach(const std::string& folder) {
@@ -107,6 +118,7 @@ absl::Status FollowLog(const std::string& folder) {
 }
 
 absl::Status StopJob(const std::string& folder) {
+  AwaitOwner(folder);
   Tail tail(LogOf(folder));
   tail.SkipToEnd();
   ASSIGN_OR_RETURN(const pid_t owner, RunFolderClaim::OwnerOf(folder));

@@ -12,21 +12,22 @@ struct FolderKeeper::State {
     return !changed.wait_for(lock, std::chrono::seconds(1), [&] { return output == nullptr; });
   }
 
+  bool Warn() {  // Likewise.
+    const std::scoped_lock lock(mutex);
+    if (output == nullptr) return false;
+    output->Say("warning: " + claim->folder() +
+                    ", or its logs, were deleted while the job ran; what was there is lost unless "
+                    "a mirror has it, and what comes now goes there again",
+                Console::Stream::kError);
+    return true;
+  }
+
   void Run() {
     const std::string folder = claim->folder();
     while (Wait()) {
-      if (!claim->WasDeleted()) continue;
-      absl::StatusOr<RunFolderClaim> again = RunFolderClaim::Make(folder, /*resume=*/true);
-      if (!again.ok()) continue;
-      *claim = *std::move(again);
-      claim->NoteOwner();
+      if (!claim->Renew()) continue;
       PostInvitation(folder, invitation);
-      const std::scoped_lock lock(mutex);
-      if (output == nullptr) return;
-      output->Say("warning: " + folder +
-                      ", or its logs, were deleted while the job ran; what it writes from now on "
-                      "goes there again",
-                  Console::Stream::kError);
+      if (!Warn()) WithdrawInvitation(folder);  // The job has ended meanwhile.
     }
   }
 

@@ -313,6 +313,8 @@ void Supervisor::OnExit(int process, const proto::Outcome& outcome, bool by_itse
     return;
   }
   state.exit = outcome;
+  if (process == kScheduler && !by_itself && !succession_.has_restart_left())
+    absl::StrAppend(state.exit->mutable_reason(), " and has no restart left (--max_restarts)");
   state.has_exited_by_itself = by_itself;
   state.awaits_agent = false;
   output_.Finish(process);

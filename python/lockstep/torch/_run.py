@@ -21,7 +21,7 @@ from lockstep.torch._kept_files import keeping_files
 from lockstep.torch._leader import Leadership
 from lockstep.torch._stale import StaleWeights
 
-_ANSWER_SECONDS = 10
+_TAKEOVER_SECONDS = 10  # As in net/protocol.h.
 
 
 class Holder(Protocol):
@@ -134,7 +134,7 @@ class Run:
         """For a script that cannot catch up. That ends the run, unless another worker holds the job's state."""
         if self.is_from_disk:
             self.client.tell(failure={"exit_status": 2, "reason": reason})
-            self.client.exit_status(_ANSWER_SECONDS)
+            self._await_answer()
         raise UsageError(reason)
 
     @property
@@ -206,4 +206,8 @@ class Run:
             if self.replay is not None and self.replay.is_whole:
                 text += " (while it caught up, with the finished loops empty)"
             self.client.begin("RAISED", text[:1000].encode(errors="replace").decode())
-        self.client.exit_status(_ANSWER_SECONDS)
+        self._await_answer()
+
+    def _await_answer(self) -> None:
+        """A frozen scheduler has to be replaced first."""
+        self.client.exit_status(self.flags["node_timeout"] + _TAKEOVER_SECONDS)

@@ -1,0 +1,20 @@
+// The names of a .rec file's classes, which `lockstep pack` keeps in a file beside it.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+
+namespace lockstep {
+
+// "train.classes" for "train.rec".
+std::string ClassListPathOf(const std::string& records);
+
+// The size of the .rec shows a list that another program's .rec has come to stand beside.
+std::string ClassListText(const std::vector<std::string>& classes, int64_t record_bytes);
+absl::StatusOr<std::vector<std::string>> ReadClassList(const std::string& path,
+                                                       int64_t record_bytes);
+
+}  // namespace lockstep
