@@ -45,11 +45,10 @@ proto::Description DescriptionOf(const proto::Job& job,
   proto::Description description;
   description.set_format(kFormat);
   proto::Job& flags = *description.mutable_flags();
-  if (model_text) {
-    description.set_model_text(*model_text);
-  } else {
+  if (model_text) description.set_model_text(*model_text);
+  // A built-in model wins over a file of its name.
+  if (!model_text || job.model().find_first_of("./") == std::string::npos)
     Copy("model", job, flags);
-  }
   for (const auto& list : std::initializer_list<std::span<const char* const>>{
            kModelFlags, kScalingFlags, kColumnFlags}) {
     for (const char* flag : list) {

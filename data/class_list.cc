@@ -11,14 +11,22 @@
 namespace lockstep {
 namespace {
 
+constexpr std::string_view kMagic = "lockstep-classes";
+
 std::string FirstLine(int64_t record_bytes) {
-  return absl::StrCat("lockstep-classes 1 for a .rec of ", record_bytes, " bytes");
+  return absl::StrCat(kMagic, " 1 for a .rec of ", record_bytes, " bytes");
 }
 
 }  // namespace
 
 std::string ClassListPathOf(const std::string& records) {
   return std::filesystem::path(records).replace_extension(".classes");
+}
+
+bool IsClassList(const std::string& path) {
+  absl::StatusOr<LineReader> lines = LineReader::Open(path);
+  std::string_view line;
+  return lines.ok() && lines->Next(line) && line.starts_with(kMagic);
 }
 
 std::string ClassListText(const std::vector<std::string>& classes, int64_t record_bytes) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -42,7 +43,8 @@ bool IsNumeric(const CsvTable::Column& column) {
   return column.numbers > 0 && column.numbers * 10 >= column.texts;
 }
 
-absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted) {
+absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted,
+                               bool may_be_number = true) {
   wanted = absl::StripAsciiWhitespace(wanted);
   std::vector<std::string> names;
   for (const CsvTable::Column& column : table.columns) names.push_back(column.name);
@@ -54,42 +56,79 @@ absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted) {
         names, [&](const std::string& name) { return absl::EqualsIgnoreCase(name, wanted); });
   if (found != names.end()) return static_cast<int>(found - names.begin());
   const int count = static_cast<int>(names.size());
-  if (int number = 0; absl::SimpleAtoi(wanted, &number) && number >= -count && number < count)
+  if (int number = 0;
+      may_be_number && absl::SimpleAtoi(wanted, &number) && number >= -count && number < count)
     return (number + count) % count;
   std::erase(names, "");
   return BadInput(table.path, " has no column ", Quoted(wanted), " among its ", count,
                   Suggestion(wanted, names));
 }
 
-absl::StatusOr<std::optional<int>> LabelColumn(const CsvTable& table, const DataRequest& request) {
-  // A table to predict for has its label only if it has a column to spare.
-  const bool may_lack_label = !request.Wants(kLabelField) && request.features > 0;
-  if (may_lack_label && std::ranges::count_if(table.columns, IsNumeric) <= request.features &&
-      request.job.feature_columns().empty())
-    return std::nullopt;
+// pandas writes its row numbers first, under no name.
+bool IsFeature(const CsvTable& table, int column) {
+  return IsNumeric(table.columns[column]) &&
+         !(column == 0 && table.has_header() && table.columns[0].name.empty());
+}
+
+absl::StatusOr<std::optional<int>> LabelColumn(const CsvTable& table, const DataRequest& request,
+                                               std::vector<std::string>& notes) {
+  const int count = static_cast<int>(table.columns.size());
+  const bool is_wanted = request.Wants(kLabelField);
+  // A table to predict for has a label among its numbers only if it has a column to spare.
+  const int64_t spare = std::ranges::count_if(std::views::iota(0, count),
+                                              std::bind_front(IsFeature, std::cref(table))) -
+                        request.features;
+  if (!is_wanted && (spare <= 0 || !request.job.feature_columns().empty())) return std::nullopt;
   if (!request.job.label_column().empty()) return FindColumn(table, request.job.label_column());
   if (const absl::StatusOr<int> named = FindColumn(table, kLabelField); named.ok()) return *named;
-  if (!request.Wants(kLabelField) && !may_lack_label) return std::nullopt;
-  return static_cast<int>(table.columns.size()) - 1;
+  if (is_wanted) return count - 1;
+  if (request.features == 0 || table.has_header()) return std::nullopt;
+  notes.push_back(absl::StrCat(
+      "warning: ", table.path,
+      " has more columns than the model has features, so its last is taken for the label"));
+  return count - 1;
+}
+
+// Other data than training's may have its columns in another order.
+absl::StatusOr<Selection> SelectByName(const CsvTable& table, const DataRequest& request,
+                                       std::vector<std::string>& notes) {
+  Selection selection;
+  for (const std::string& name : std::span(request.columns).first(request.columns.size() - 1)) {
+    ASSIGN_OR_RETURN(selection.features.emplace_back(),
+                     FindColumn(table, name, /*may_be_number=*/false));
+  }
+  if (!request.Wants(kLabelField)) return selection;
+  if (request.columns.back().empty()) {
+    ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request, notes));
+  } else {
+    ASSIGN_OR_RETURN(selection.label,
+                     FindColumn(table, request.columns.back(), /*may_be_number=*/false));
+  }
+  return selection;
+}
+
+// As Dataset::Field has them. None unless they tell the columns apart.
+std::vector<std::string> NamesOf(const CsvTable& table, const Selection& selection) {
+  std::map<std::string_view, int> uses = {{"", 2}};
+  for (const CsvTable::Column& column : table.columns) ++uses[column.name];
+  std::vector<int> used = selection.features;
+  if (selection.label) used.push_back(*selection.label);
+  std::vector<std::string> names;
+  for (const int column : used) {
+    if (uses[names.emplace_back(table.columns[column].name)] > 1) return {};
+  }
+  if (!selection.label) names.emplace_back();
+  return names;
 }
 
 absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& request,
                                  std::vector<std::string>& notes) {
-  Selection selection;
   if (table.end_line != INT64_MAX)
     notes.push_back(
         absl::StrCat("Ignored the totals on line ", table.end_line, " of ", table.path));
-  // Other data than training's may have its columns in another order.
-  if (!request.columns.empty() && table.has_header()) {
-    for (const std::string& name : std::span(request.columns).first(request.columns.size() - 1)) {
-      ASSIGN_OR_RETURN(selection.features.emplace_back(), FindColumn(table, name));
-    }
-    if (request.Wants(kLabelField)) {
-      ASSIGN_OR_RETURN(selection.label, FindColumn(table, request.columns.back()));
-    }
-    return selection;
-  }
-  ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request));
+  if (!request.columns.empty() && table.has_header()) return SelectByName(table, request, notes);
+  Selection selection;
+  ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request, notes));
   for (const std::string_view name :
        absl::StrSplit(request.job.feature_columns(), ',', absl::SkipWhitespace())) {
     ASSIGN_OR_RETURN(selection.features.emplace_back(), FindColumn(table, name));
@@ -97,8 +136,7 @@ absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& reque
   for (int i = 0; request.job.feature_columns().empty() && i < std::ssize(table.columns); ++i) {
     const CsvTable::Column& column = table.columns[i];
     if (i == selection.label && request.job.window() == 0) continue;
-    // pandas writes its row numbers first, under no name.
-    if (IsNumeric(column) && !(i == 0 && table.has_header() && column.name.empty())) {
+    if (IsFeature(table, i)) {
       selection.features.push_back(i);
     } else if (column.numbers + column.texts > 0) {
       notes.push_back(
@@ -197,11 +235,9 @@ absl::StatusOr<Arrays> ReadCsv(const DataRequest& request) {
   data = window == 0 ? Array{{samples, features}, {width, 1}, type, values}
                      : Array{{samples, window, features}, {width, width, 1}, type, values};
   RETURN_IF_ERROR(InContext(request.path, Array::BytesOf(data.shape, type).status()));
+  data.names = NamesOf(table, selection);
   if (selection.label) {
     const bool each_step = window > 0 && request.job.window_label() == proto::Job::each;
-    for (const int column : selection.features) data.names.push_back(table.columns[column].name);
-    data.names.push_back(table.columns[*selection.label].name);
-    if (std::ranges::count(data.names, "") > 0) data.names.clear();
     Array& label = arrays.by_name[std::string(kLabelField)];
     label = {{samples},
              {width},

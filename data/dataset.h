@@ -33,7 +33,7 @@ class Dataset {
     std::string name;
     Shape shape;  // Of one sample.
     // If the data has them: the classes behind a label's 0, 1, ..., or for `data` a table's
-    // columns, with the label's last.
+    // columns, with the label's last, or "" for none.
     std::vector<std::string> names;
     // If set, ReadCompact may give bytes, from which this makes the very floats that Read gives. It
     // has at most 3 channels, and only `data` has it.

@@ -195,8 +195,14 @@ void AppendFrame(Flag flag, std::string_view payload, std::string& bytes) {
 // Files that were packed one by one number their classes differently if one lacks a class.
 absl::Status NameClasses(const DataRequest& request, int64_t record_bytes, ImageSource& source) {
   const std::string path = ClassListPathOf(request.path);
-  if (!request.Wants(kLabelField) || source.label_width != 1 || !Exists(path))
+  if (!request.Wants(kLabelField) || source.label_width != 1) return absl::OkStatus();
+  if (!IsClassList(path)) {
+    if (!request.classes.empty())
+      source.notes.push_back(absl::StrCat("warning: ", request.path,
+                                          " has no list of classes from `lockstep pack` beside it, "
+                                          "so its labels are taken to be the training data's"));
     return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(const std::vector<std::string> own, ReadClassList(path, record_bytes));
   const ClassNumbers numbers(request, own);
   source.classes = numbers.classes();

@@ -52,6 +52,7 @@ struct Member : Process {
   bool is_live() const { return is_present() || state == State::kExpected; }
   // What it is doing, such as "computing".
   std::string Activity() const;
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it includes that one.
   void Serialize(Snapshot& snapshot) {
     Process::Serialize(snapshot);
     snapshot(role, rank, state, expected_since, host, launcher, incarnation, restarts,

@@ -1,7 +1,7 @@
 """Refuses a field that its class's Serialize leaves out, since a scheduler that takes over would lose it.
 
-Takes the headers to check. References and constants are exempt, and so is a field whose comment says "Not in snapshots":
-on its own line, or above it in the same paragraph.
+Takes the headers to check. References and constants are exempt, and so is a field whose comment says
+"Not in snapshots": on its own line, or above it in the same paragraph.
 """
 
 import re

@@ -185,7 +185,9 @@ def test_a_job_whose_nodes_are_all_killed_resumes_on_the_same_port(start, long_j
         node.process.kill()
         node.finish(-signal.SIGKILL)
     nodes = start("scheduler", "--resume", out=first.out), start("server"), start("worker"), start("worker")
-    assert [node.finish() for node in nodes][0].bits == reference.bits
+    for node in nodes:
+        node.finish()
+    assert nodes[0].bits == reference.bits
     assert "Resuming from the checkpoint" in nodes[0].log
 
 

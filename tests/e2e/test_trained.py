@@ -164,6 +164,83 @@ def test_a_table_is_read_as_in_training_with_or_without_its_label(launch, has_he
     )
 
 
+TABLES = {  # The training table's header and flags; and what is then evaluated, with which flags.
+    "training's flags again": ("a,b,y", ["--label_column=y"], "y,b,a", ["--label_column=y"]),
+    "another label": ("a,b,y", [], "z,b,a", ["--label_column=z"]),
+    "chosen features": ("a,b,y", ["--label_column=y", "--feature_columns=b,a"], "y,b,a", ["--feature_columns=b,a"]),
+    "names that repeat": ("a,a,y", [], "a,a,y", []),
+    "a window": ("a,b,y", ["--window=2", "--window_label=last"], "y,b,a", []),
+}
+
+
+@pytest.mark.parametrize("case", TABLES)
+def test_flags_and_names_that_choose_a_tables_columns(launch, case):
+    header, flags, other_header, other_flags = TABLES[case]
+    values = np.random.default_rng(0).random((12, 3)).round(3)
+    other = values if header == other_header else values[:, ::-1]
+    for name, names, rows in (("train", header, values), ("new", other_header, other)):
+        np.savetxt(launch.folder / f"{name}.csv", rows, "%g", ",", header=names, comments="")
+    (launch.folder / "net.model").write_text(REGRESSION)
+    job = launch(*QUICK, "--model=net.model", "--data_train=train.csv", "--data_val=train.csv", *flags)
+    loss = evaluate(job.out, "--data_val=new.csv", *other_flags, cwd=launch.folder)["val_loss"]
+    assert loss == pytest.approx(job.metrics[-1]["val_loss"], rel=1e-5)
+    if case not in ("a window", "names that repeat"):
+        names = ",".join(name for name in other_header.split(",") if name not in "yz")
+        np.savetxt(launch.folder / "bare.csv", other[:, 1:], "%g", ",", header=names, comments="")
+        for name in ("bare", "train"):
+            lockstep("predict", job.out, f"--data={name}.csv", f"--out={name}.npy", *other_flags, cwd=launch.folder)
+        assert (launch.folder / "bare.npy").read_bytes() == (launch.folder / "train.npy").read_bytes()
+
+
+def test_no_column_is_guessed_where_a_header_says_otherwise(launch):
+    a, b, y = np.random.default_rng(0).random((3, 12)).round(3)
+    (launch.folder / "net.model").write_text(REGRESSION)
+    write_table(launch.folder / "bare.csv", {"a": a, "b": b, "y": y}, has_header=False)
+    write_table(launch.folder / "id.csv", {"id": range(12), "a": a, "b": b})
+    job = launch(*QUICK, "--model=net.model", "--data_train=bare.csv")
+    assert "fc.weight" in lockstep("predict", job.out, "--data=id.csv", "--out=p.csv", cwd=launch.folder, expect=2)
+    write_table(launch.folder / "numbers.csv", {"1": a, "2": b, "y": y})
+    write_table(launch.folder / "other.csv", {"x": a, "1": b, "y": y})
+    job = launch(*QUICK, "--model=net.model", "--data_train=numbers.csv")
+    assert "no column '2'" in lockstep("eval", job.out, "--data_val=other.csv", cwd=launch.folder, expect=2)
+
+
+def test_a_model_without_a_label_knows_its_columns(launch):
+    a, b = np.random.default_rng(0).random((2, 12)).round(3)
+    write_table(launch.folder / "train.csv", {"": range(12), "a": a, "b": 3 * b})
+    write_table(launch.folder / "new.csv", {"b": 3 * b, "a": a})
+    model = 'input { name: "data" }\nlayer { dense { units: 2 } }\nloss { type: mse target: "data" }'
+    (launch.folder / "net.model").write_text(model)
+    job = launch(*QUICK, "--model=net.model", "--data_train=train.csv", "--data_val=train.csv")
+    for name in ("train", "new"):
+        loss = evaluate(job.out, f"--data_val={name}.csv", cwd=launch.folder)["val_loss"]
+        assert loss == pytest.approx(job.metrics[-1]["val_loss"], rel=1e-5)
+
+
+def test_rows_of_pixels_for_a_built_in_model_whose_name_a_file_has(launch):
+    pixels = np.random.default_rng(0).random((6, 784)).round(2)
+    np.savetxt(launch.folder / "train.csv", np.c_[pixels, range(6)], "%g", ",")
+    np.savetxt(launch.folder / "bare.csv", pixels, "%g", ",")
+    (launch.folder / "lenet").write_text("my notes")
+    job = launch(*QUICK, "--model=lenet", "--data_train=train.csv", "--image_shape=1,28,28")
+    for name in ("train", "bare"):
+        lockstep("predict", job.out, f"--data={name}.csv", f"--out={name}.npy", cwd=launch.folder)
+    assert (launch.folder / "bare.npy").read_bytes() == (launch.folder / "train.npy").read_bytes()
+
+
+def test_a_list_of_classes_that_is_outdated_missing_or_the_users_own(pictures, launch):
+    folder, job = pictures
+    listed, records = launch.folder / "a.classes", launch.folder / "a.rec"
+    lockstep("pack", folder / "some", records)
+    (launch.folder / "a.lst").write_text(f"0\t1\t{folder}/some/bée/0.png\n")
+    lockstep("pack", launch.folder / "a.lst", records)
+    assert not listed.exists()
+    listed.write_text("mine\n")
+    lockstep("pack", folder / "all", records)
+    assert listed.read_text() == "mine\n"
+    assert "has no list of classes" in launch.spawn([LOCKSTEP, "eval", job.out, "--data_val=a.rec"]).finish().log
+
+
 def test_a_table_that_lacks_a_class_keeps_the_others_numbers(launch):
     table = {"kind": ["ant", "bee", "cat"] * 4, "x": [3, 0, 0] * 4, "y": [0, 3, 0] * 4, "z": [0, 0, 3] * 4}
     write_table(launch.folder / "train.csv", table)

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "checkpoint/description.h"
 #include "engine/hardware.h"
+#include "job/fields.h"
 #include "job/job.h"
 #include "job/run_folder.h"
 #include "protocol/starting_weights.h"
@@ -21,11 +22,18 @@ void Note(const std::string& text) { std::fprintf(stderr, "%s\n", Printable(text
 // What the data is to be matched with. Columns that the flags choose win.
 Problem::Training TrainingOf(const proto::Description& description, const proto::Job& flags) {
   Problem::Training training = {.classes = NamesOf(description, kLabelField)};
-  if (WasGiven(flags, "label_column") || WasGiven(flags, "feature_columns")) return training;
+  const auto differs = [&](const std::string& flag) {
+    return WasGiven(flags, flag) && FieldText(flags, flag) != FieldText(description.flags(), flag);
+  };
+  if (differs("feature_columns")) return training;
   training.columns = NamesOf(description, kDataField);
+  if (differs("label_column") && !training.columns.empty()) training.columns.back().clear();
   const auto data = std::ranges::find(description.fields(), kDataField, &proto::Field::name);
-  if (data != description.fields().end() && !data->shape().empty())
-    training.features = *data->shape().rbegin();
+  if (data != description.fields().end()) {
+    const Shape shape(data->shape().begin(), data->shape().end());
+    training.features =
+        CheckedNumValues(shape, INT32_MAX).value_or(0) / std::max(1, description.flags().window());
+  }
   return training;
 }
 
@@ -60,7 +68,7 @@ absl::Status Inference::Open(proto::Job& job, const std::string& path, bool scor
       Note("warning: the flags differ from training's: " + absl::StrJoin(differences, "; "));
     if (description->has_model_text() && !names_model) {
       model_text = description->model_text();
-      job.set_model("the model in " + job.init_from());
+      if (!description->flags().has_model()) job.set_model("the model in " + job.init_from());
     }
   }
   ASSIGN_OR_RETURN(ModelFile model, LoadModel(job, model_text));

@@ -84,6 +84,21 @@ absl::StatusOr<std::string> RecordOf(const Entry& entry) {
   return InContext(entry.path, ImageRecord(entry.id, entry.labels, image));
 }
 
+absl::Status WriteClassList(const std::string& path, const std::vector<std::string>& classes,
+                            int64_t record_bytes) {
+  if (Exists(path) && !IsClassList(path)) {
+    if (!classes.empty())
+      std::fprintf(stderr,
+                   "warning: %s is not Lockstep's and stays, so the classes' names are not kept\n",
+                   Printable(path).c_str());
+    return absl::OkStatus();
+  }
+  if (!classes.empty()) return ReplaceFile(path, {{ClassListText(classes, record_bytes)}});
+  return std::remove(path.c_str()) == 0 || errno == ENOENT
+             ? absl::OkStatus()
+             : SystemFailure("cannot remove the outdated " + path);
+}
+
 }  // namespace
 
 absl::StatusOr<int> PackCommand(const CommandLine& line) {
@@ -116,10 +131,7 @@ absl::StatusOr<int> PackCommand(const CommandLine& line) {
   }
   RETURN_IF_ERROR(records.Commit());
   RETURN_IF_ERROR(index.Commit());
-  if (!classes.empty()) {
-    RETURN_IF_ERROR(ReplaceFile(ClassListPathOf(path),
-                                {{ClassListText(classes, static_cast<int64_t>(offset))}}));
-  }
+  RETURN_IF_ERROR(WriteClassList(ClassListPathOf(path), classes, static_cast<int64_t>(offset)));
   std::vector<std::string> notes = {
       absl::StrCat("Packed ", Count(count, "image"), " into ", path, " and ", IndexPathOf(path))};
   damage.AddNote(notes);
