@@ -1,12 +1,19 @@
 import signal
 
 import pytest
+import torch
 from support.jobs import SANITIZER, Launcher
 from support.oracle import save_images
 
 # A shell's `&` and nohup ignore these, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.fixture(autouse=True)
+def _same_weights_in_any_order():
+    """With some starting weights, float32 and the oracle's float64 take different sides of a ReLU or a pooling."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture

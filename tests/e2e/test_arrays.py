@@ -71,7 +71,8 @@ def test_a_csv_of_pixels_takes_its_shape_from_the_flag(launch, tmp_path):
         ";".join(map(str, [label, *image])).replace(".", ",") for label, image in zip(labels, images, strict=True)
     ]
     (tmp_path / "a.csv").write_bytes("\r\n".join([*lines, ";;;"]).encode("utf-8-sig"))
-    assert launch("--data_train=a.csv", "--image_shape=1,28,28").bits == launch("--data_train=a.npz").bits
+    jobs = launch("--data_train=a.csv", "--image_shape=1,28,28"), launch("--data_train=a.npz")
+    np.testing.assert_equal(*(job.weights for job in jobs))
 
 
 def test_a_csvs_columns_go_by_their_names(launch, tmp_path):
