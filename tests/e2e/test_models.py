@@ -14,11 +14,6 @@ from torch import nn
 from torch.nn import functional as F
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def train_both(launch, model, name, arrays, loss, batch, flags, optimizer, epochs=2):
     """Two workers against one process, from the same weights. `arrays` ends with the label."""
     np.savez(launch.folder / "train.npz", **{key: np.asarray(value) for key, value in arrays.items()})

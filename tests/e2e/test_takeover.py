@@ -1,6 +1,7 @@
 """The scheduler is killed or frozen, and the next one goes on as if nothing had happened."""
 
 import json
+import os
 import random
 import re
 import shutil
@@ -15,6 +16,7 @@ from support.jobs import (
     LOCKSTEP,
     ROOT,
     SANITIZER,
+    TREE,
     assert_gone,
     is_running,
     needs_python_package,
@@ -124,6 +126,22 @@ def test_a_successor_goes_back_to_the_starting_weights_unless_their_file_has_cha
     else:
         assert "checkpoint of step 0" in job.finish().log
         assert job.bits == launch("-n", 1, *flags).bits
+
+
+def test_a_scheduler_that_freezes_before_it_listens_is_replaced(launch, small_job):
+    # The launcher reads the model's file, and the first scheduler waits for ever for a pipe in its place.
+    model = launch.folder / "net.model"
+    text = (TREE / "share/lockstep/models/lenet.model").read_text()
+    os.mkfifo(model)
+    job = launch.start("-n", 1, *small_job[0], f"--model={model}", "--start_timeout=20")
+    model.write_text(text)
+    first = next_scheduler(job)
+    time.sleep(1)
+    first.suspend()
+    model.unlink()
+    model.write_text(text)
+    assert job.finish().figures == small_job[1].figures
+    assert "the scheduler was lost (it did not listen within 20 s) and is restarted (1 of 3)" in job.log
 
 
 def test_restarts_run_out(launch):

@@ -15,7 +15,6 @@ from torch.nn import functional as F
 
 @pytest.fixture
 def lenet(tmp_path):
-    torch.manual_seed(0)
     model = LeNet()
     arrays = oracle.save_images(tmp_path / "train.npz", 100)
     flags = [oracle.save_start(model, tmp_path / "start.safetensors"), "--data_train=train.npz", "--shuffle=false"]

@@ -19,6 +19,7 @@ class Succession {
   bool has_restart_left() const { return journal_.valid() && restarts_ < max_restarts_; }
   // From when a scheduler was found frozen or dead, until the next one has been heard.
   bool is_under_way() const { return deadline_.has_value(); }
+  bool awaits_exit() const { return has_account_; }  // Of one that has been found frozen.
 
   // `why` is such as "it was killed by SIGKILL". For one process, the first reason counts. `link`
   // is null while no scheduler has listened, and until then there is no deadline here.

@@ -134,11 +134,14 @@ absl::StatusOr<int> Supervisor::StartScheduler() {
   if (!plan_.invitation) StartNode(kScheduler);
   const absl::Duration limit = plan_.SetUpTimeout();
   absl::StatusOr<proto::JobStatus> status;
-  for (const absl::Time deadline = MonotonicNow() + limit; !(status = ReadJobStatus(folder_)).ok();
+  for (absl::Time deadline = MonotonicNow() + limit; !(status = ReadJobStatus(folder_)).ok();
        Step()) {
     if (processes_[kScheduler].exit || own_outcome_) return Failure("the scheduler did not start");
-    if (MonotonicNow() > deadline)
+    if (MonotonicNow() < deadline) continue;
+    if (!MayRestartScheduler() || succession_.awaits_exit())
       return Failure("the scheduler did not listen within ", DurationText(limit));
+    KillScheduler("it did not listen within " + DurationText(limit));
+    deadline = MonotonicNow() + limit;
   }
   return status->port();
 }
@@ -391,6 +394,13 @@ bool Supervisor::MayRestartScheduler() const {
          fleet_.sites()[plan_.nodes[kScheduler].site].is_live();
 }
 
+void Supervisor::KillScheduler(const std::string& why) {
+  succession_.NoteLoss(why, scheduler_ ? &*scheduler_ : nullptr);
+  proto::AgentMessage order;
+  order.set_kill(kScheduler);
+  fleet_.Send(plan_.nodes[kScheduler].site, std::move(order));
+}
+
 void Supervisor::TendScheduler() {
   proto::Control message;
   while (scheduler_->Receive(message)) {
@@ -408,10 +418,7 @@ void Supervisor::TendScheduler() {
     const std::string why =
         "silent for " + DurationText(NodeTimeout(plan_.job)) + ", --node_timeout";
     if (MayRestartScheduler()) {
-      succession_.NoteLoss(why, &*scheduler_);
-      proto::AgentMessage order;
-      order.set_kill(kScheduler);
-      fleet_.Send(plan_.nodes[kScheduler].site, std::move(order));
+      KillScheduler(why);
     } else {
       status = Failure("the scheduler was lost (", why, ") and has no restart left");
     }

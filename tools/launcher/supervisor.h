@@ -60,6 +60,7 @@ class Supervisor {
   void OnSchedulerMessage(const proto::Control& message);
   void SignalRanks(int signal);
   bool MayRestartScheduler() const;
+  void KillScheduler(const std::string& why);  // Its exit starts the next one.
   void TendScheduler();
   void OnSignal(int signal);
   void Interrupt(const proto::Outcome& outcome, absl::Duration patience);
