@@ -16,7 +16,6 @@ from support.jobs import (
     LOCKSTEP,
     ROOT,
     SANITIZER,
-    TREE,
     assert_gone,
     is_running,
     needs_python_package,
@@ -129,18 +128,17 @@ def test_a_successor_goes_back_to_the_starting_weights_unless_their_file_has_cha
 
 
 def test_a_scheduler_that_freezes_before_it_listens_is_replaced(launch, small_job):
-    # The launcher reads the model's file, and the first scheduler waits for ever for a pipe in its place.
-    model = launch.folder / "net.model"
-    text = (TREE / "share/lockstep/models/lenet.model").read_text()
-    os.mkfifo(model)
-    job = launch.start("-n", 1, *small_job[0], f"--model={model}", "--start_timeout=20")
-    model.write_text(text)
-    first = next_scheduler(job)
-    time.sleep(1)
-    first.suspend()
-    model.unlink()
-    model.write_text(text)
-    assert job.finish().figures == small_job[1].figures
+    # Looking through 4 GiB of zeros keeps the first one from listening for a while.
+    start = launch.folder / "start.safetensors"
+    header = json.dumps({"w": {"dtype": "F32", "shape": [1 << 30], "data_offsets": [0, 4 << 30]}}).encode()
+    start.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(start, start.stat().st_size + (4 << 30))
+    flags = ["-n", 1, *small_job[0], f"--init_from={start}", "--start_timeout=20"]
+    job = launch.start(*flags)
+    next_scheduler(job).suspend()
+    start.unlink()
+    shutil.copy(small_job[1].out / "model.safetensors", start)
+    assert job.finish().bits == launch(*flags).bits
     assert "the scheduler was lost (it did not listen within 20 s) and is restarted (1 of 3)" in job.log
 
 
