@@ -28,7 +28,7 @@ absl::StatusOr<std::optional<proto::Description>> ReadDescription(const std::str
 absl::Status AdoptDescribedFlags(const proto::Description& description, proto::Job& job);
 
 // How `now` turns samples into inputs and labels otherwise than `trained` did, such as
-// "--rgb_mean=1,2,3, not without it". Empty if it does not.
+// "--rgb_mean=1,2,3 then, no --rgb_mean now". Empty if it does not.
 std::vector<std::string> DifferencesInPreprocessing(const proto::Description& trained,
                                                     const proto::Description& now);
 

@@ -44,6 +44,7 @@ class SchedulerCore {
   // The job has ended, and its nodes have left or have had their time to.
   bool CanExit(absl::Time now) const;
   const proto::Job& job() const { return context_.job; }
+  absl::Duration time_away() const { return context_.time_away; }
   int takeovers() const { return takeovers_; }
   int64_t dropped_messages() const { return dropped_messages_; }
   proto::JobStatus Status(absl::Time now) const;

@@ -25,8 +25,8 @@ DurableCore::DurableCore(Origin origin, proto::Job job, JobFiles files)
             origin_.started_at) {}
 
 void DurableCore::Serialize(Snapshot& snapshot) {
-  snapshot(origin_, core_, peers_, messages_sent_, time_away_, now_, wall_time_, lines_,
-           unwritten_lines_, unwritten_cut_, unwritten_epochs_, unwritten_scalars_, has_unwritten_);
+  snapshot(origin_, core_, peers_, messages_sent_, now_, wall_time_, lines_, unwritten_lines_,
+           unwritten_cut_, unwritten_epochs_, unwritten_scalars_, has_unwritten_);
 }
 
 void DurableCore::SerializeEvent(Snapshot& snapshot, Event& event) {
@@ -91,15 +91,13 @@ void DurableCore::TakeOver(std::string_view account, const LogCount& shown, absl
     effects_.resumes_at_epoch = static_cast<int>(unwritten_epochs_[0][0].second);
   effects_.epochs = unwritten_epochs_;
   effects_.scalars.assign(unwritten_scalars_.begin(), unwritten_scalars_.end());
-  const absl::Duration pause = now - time_away_ - now_;
-  time_away_ += pause;
   wall_time_ = wall_time;
-  core_.TakeOver(account, pause);
+  core_.TakeOver(account, CoreTime(now) - now_);
   Collect();
 }
 
 void DurableCore::On(Event event, absl::Time now, absl::Time wall_time) {
-  now_ = now - time_away_;
+  now_ = CoreTime(now);
   wall_time_ = wall_time;
   Apply(event);
   if (journal_ == nullptr) return;

@@ -69,8 +69,8 @@ class DurableCore {
 
   const Origin& origin() const { return origin_; }
   const SchedulerCore& core() const { return core_; }
-  bool CanExit(absl::Time now) const { return core_.CanExit(now - time_away_); }
-  proto::JobStatus Status(absl::Time now) const { return core_.Status(now - time_away_); }
+  bool CanExit(absl::Time now) const { return core_.CanExit(CoreTime(now)); }
+  proto::JobStatus Status(absl::Time now) const { return core_.Status(CoreTime(now)); }
   std::vector<std::string> Peers() const;  // Those that have not been dismissed.
 
  private:
@@ -88,6 +88,8 @@ class DurableCore {
     LogCount count;  // With it.
   };
 
+  // The core's clock stands while there is no scheduler, so that no node is blamed for that time.
+  absl::Time CoreTime(absl::Time now) const { return now - core_.time_away(); }
   void Serialize(Snapshot& snapshot);
   void SerializeEvent(Snapshot& snapshot, Event& event);
   void WriteSnapshot();
@@ -106,8 +108,6 @@ class DurableCore {
   SchedulerCore core_;
   std::map<std::string, Peer> peers_;
   int64_t messages_sent_ = 0;
-  // The core's clock stands while there is no scheduler, so that no node is blamed for that time.
-  absl::Duration time_away_;
   absl::Time now_ = origin_.started_at;
   absl::Time wall_time_;
 

@@ -150,11 +150,11 @@ absl::Status ScriptJob::OnDisk(const DiskResult& result) {
       (saver_.clock().is_writing() ? progress_.has_checkpoint : progress_.has_file) = false;
     return saver_.OnSaved(*saved);
   }
-  const auto* found = &std::get<FoundCheckpoint>(result);
+  const auto& found = std::get<FoundCheckpoint>(result);
   is_opening_ = false;
-  source_ = servers_.OnOpened(*found);
+  source_ = servers_.OnOpened(found);
   const proto::Manifest& manifest = source_->manifest;
-  if (found->checkpoint.ok()) saver_.clock().NoteSaved(manifest.step());
+  if (found.checkpoint.ok()) saver_.clock().NoteSaved(manifest.step());
   if (std::ranges::none_of(context_.roster.workers(), &Member::is_live)) return absl::OkStatus();
   incidents_.NoteRollback(log_.steps_done(), manifest.step(),
                           std::ranges::count_if(context_.roster.servers(), &Member::is_live));
