@@ -18,6 +18,8 @@ dependencies:
   - libpng=1.6.59
   - libprotobuf=6.33.5
   - libsodium=1.0.22
+  - libutf8proc=2.11.3
+  - libwebp-base=1.6.0
   - libzip=1.12.1
   - nlohmann_json=3.12.0
   - onednn=3.13.4=omp*

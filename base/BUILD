@@ -89,3 +89,10 @@ cc_library(
     srcs = ["sanitizer_defaults.cc"],
     alwayslink = True,
 )
+
+cc_library(
+    name = "unicode",
+    srcs = ["unicode.cc"],
+    hdrs = ["unicode.h"],
+    deps = ["@conda//:utf8proc"],
+)

@@ -19,8 +19,8 @@ constexpr int kFormat = 1;
 
 // Each is off when it is empty, 0 or false. The crop flags change how images are scaled.
 constexpr std::array kScalingFlags = {
-    "image_shape",         "resize", "rgb_mean", "rgb_std", "pad_size", "random_crop",
-    "random_resized_crop", "window"};
+    "image_shape",         "resize", "rgb_mean",   "rgb_std", "pad_size", "random_crop",
+    "random_resized_crop", "window", "standardize"};
 constexpr std::array kColumnFlags = {"label_column", "feature_columns"};
 constexpr std::array kModelFlags = {"num_classes", "top_k"};
 
@@ -58,6 +58,10 @@ proto::Description DescriptionOf(const proto::Job& job,
   if (WasGiven(job, "dropout")) Copy("dropout", job, flags);
   if (job.window() > 0) Copy("window_label", job, flags);
   *description.mutable_fields() = fields;
+  for (proto::Field& field : *description.mutable_fields()) {
+    field.clear_measured();
+    field.clear_class_samples();
+  }
   return description;
 }
 
@@ -121,6 +125,14 @@ std::vector<std::string> DifferencesInPreprocessing(const proto::Description& tr
     if (before.size() == after.size() && one != before.end())
       differences.push_back(absl::StrCat(what, " ", one - before.begin(), " was ", Quoted(*one),
                                          " then, and is ", Quoted(*other), " now"));
+  }
+  for (const proto::Field& before : trained.fields()) {
+    const auto after = std::ranges::find(now.fields(), before.name(), &proto::Field::name);
+    if (after == now.fields().end() || before.mean().empty() || after->mean().empty()) continue;
+    if (!std::ranges::equal(before.mean(), after->mean()) ||
+        !std::ranges::equal(before.deviation(), after->deviation()))
+      differences.push_back(
+          absl::StrCat("the ", before.name(), " had another mean or deviation for --standardize"));
   }
   return differences;
 }

@@ -9,6 +9,10 @@ namespace {
 
 constexpr size_t kCheckpointsKept = 3;
 
+bool HasMoments(const proto::TensorSpec& spec) {
+  return spec.kind() >= proto::TensorSpec::WEIGHT && !IsFrozenArray(spec);
+}
+
 // PyTorch's BatchNorm keeps this count beside its statistics. A user's program has it as a tensor.
 std::optional<std::string> CountBeside(const proto::TensorSpec& spec) {
   std::string_view layer = spec.name();
@@ -38,7 +42,7 @@ CheckpointWriter::CheckpointWriter(FileSystem& files, std::string run_folder, in
     model[spec.name()] = tensor;
     for (const std::string& alias : spec.aliases()) model[alias] = tensor;
     if (const auto count = CountBeside(spec)) model[*count] = {{}, {ElementType::kSigned, 8}};
-    for (int moment = 1; moment <= moments_ && spec.kind() >= proto::TensorSpec::WEIGHT; ++moment)
+    for (int moment = 1; moment <= moments_ && HasMoments(spec); ++moment)
       state[MomentName(spec.name(), moment)] = tensor;
   }
   AddFile("model.safetensors", model, of_model);
@@ -113,8 +117,9 @@ void CheckpointWriter::Write(int block, std::span<const float> values) {
     put(0, spec.name());
     for (const std::string& alias : spec.aliases()) put(0, alias);
     if (const auto count = CountBeside(spec))
-      Put(tensor_files_[0], tensor_files_[0].header.offsets.at(*count), BytesOf(step_));
-    for (int moment = 1; moment <= moments_ && spec.kind() >= proto::TensorSpec::WEIGHT; ++moment)
+      Put(tensor_files_[0], tensor_files_[0].header.offsets.at(*count),
+          BytesOf(spec.is_frozen() ? int64_t{0} : step_));
+    for (int moment = 1; moment <= moments_ && HasMoments(spec); ++moment)
       put(moment, MomentName(spec.name(), moment));
   }
 }
@@ -168,31 +173,40 @@ void CheckpointWriter::Discard(const std::string& checkpoint) {
   if (files_.Rename(checkpoint, outdated).ok()) files_.Remove(outdated);
 }
 
-absl::Status CheckpointWriter::PublishModel() {
-  const std::string model = ModelPath(run_folder_);
-  const std::string part = is_in_place_ ? model + ".part" : ModelPath(incomplete_);
-  absl::Status status;
-  if (is_in_place_) {
-    files_.Remove(part);
-    status = files_.Duplicate(ModelPath(CheckpointPath(run_folder_, step_)), part);
-    if (status.ok()) status = files_.Sync(part);
-  }
-  if (status.ok()) status = files_.Rename(part, model);
+absl::Status CheckpointWriter::CopyModelTo(const std::string& path) {
+  const std::string part = path + ".part";
+  files_.Remove(part);
+  absl::Status status = files_.Duplicate(
+      ModelPath(is_in_place_ ? CheckpointPath(run_folder_, step_) : incomplete_), part);
+  if (status.ok()) status = files_.Sync(part);
+  if (status.ok()) status = files_.Rename(part, path);
   if (status.ok()) return files_.Sync(run_folder_);
   files_.Remove(part);
   return status;
 }
 
-CheckpointWriter::Outcome CheckpointWriter::Commit(proto::Manifest manifest, bool is_result) {
+absl::Status CheckpointWriter::PublishModel() {
+  if (is_in_place_) return CopyModelTo(ModelPath(run_folder_));
+  RETURN_IF_ERROR(files_.Rename(ModelPath(incomplete_), ModelPath(run_folder_)));
+  return files_.Sync(run_folder_);
+}
+
+CheckpointWriter::Outcome CheckpointWriter::Commit(proto::Manifest manifest, bool is_result,
+                                                   bool is_best) {
   Outcome outcome = {status_, status_};
   for (TensorFile& target : tensor_files_) {
     outcome.checkpoint.Update(Seal(target, manifest));
     if (&target == tensor_files_.data()) outcome.model = outcome.checkpoint;
   }
+  // A job that resumes from this checkpoint does not write the best weights again.
+  const absl::Status best =
+      is_best && outcome.model.ok() ? CopyModelTo(BestPath(run_folder_)) : absl::OkStatus();
+  outcome.checkpoint.Update(best);
   outcome.checkpoint.Update(veto_);
   if (outcome.checkpoint.ok()) outcome.checkpoint = MoveIntoPlace(manifest);
   outcome.manifest = std::move(manifest);
   if (is_result && outcome.model.ok()) outcome.model = PublishModel();
+  outcome.model.Update(best);
   return outcome;
 }
 

@@ -13,7 +13,7 @@ class CheckpointWriter {
     void Serialize(auto& snapshot) { snapshot(checkpoint, model, manifest); }
 
     absl::Status checkpoint;
-    absl::Status model;        // Of the run's model.safetensors, if that was asked for.
+    absl::Status model;        // Of the run's model and its best one, if those were asked for.
     proto::Manifest manifest;  // With its files.
   };
 
@@ -40,8 +40,8 @@ class CheckpointWriter {
   void Veto(const absl::Status& status) { veto_.Update(status); }
 
   // With `is_result` the weights also become the run's model, even if there is no room for the
-  // rest.
-  Outcome Commit(proto::Manifest manifest, bool is_result);
+  // rest. With `is_best` they become its best.safetensors.
+  Outcome Commit(proto::Manifest manifest, bool is_result, bool is_best = false);
 
  private:
   struct TensorFile {
@@ -55,6 +55,7 @@ class CheckpointWriter {
   absl::Status Seal(TensorFile& target, proto::Manifest& manifest);
   absl::Status MoveIntoPlace(const proto::Manifest& manifest);
   void Discard(const std::string& checkpoint);
+  absl::Status CopyModelTo(const std::string& path);
   absl::Status PublishModel();
 
   FileSystem& files_;

@@ -7,7 +7,6 @@
 
 #include "client/connections.h"
 #include "job/job.h"
-#include "node/scheduler_link.h"
 
 namespace lockstep {
 namespace {
@@ -24,10 +23,10 @@ bool BeginsTraining(const Control& message) {
 
 }  // namespace
 
-ControlThread::ControlThread(Uplink link, const NodeOptions& options, Meter& meter,
+ControlThread::ControlThread(SchedulerLink link, const NodeOptions& options, Meter& meter,
                              bool owns_process)
     : link_(std::move(link)),
-      scheduler_address_(link_.address()),
+      scheduler_address_(link_.uplink().address()),
       options_(options),
       meter_(meter),
       owns_process_(owns_process),
@@ -101,7 +100,7 @@ void ControlThread::SendHeartbeat() {
 
 bool ControlThread::Deliver(const Control& instruction) {
   if (instruction.has_welcome()) {
-    link_.set_silence_timeout(NodeTimeout(instruction.welcome().job()));
+    link_.uplink().set_silence_timeout(NodeTimeout(instruction.welcome().job()));
     if (instruction.welcome().job().trace()) meter_.StartTracing();
   }
   const std::scoped_lock lock(mutex_);
@@ -116,7 +115,8 @@ bool ControlThread::Deliver(const Control& instruction) {
 
 std::optional<proto::Outcome> ControlThread::Serve() {
   while (true) {
-    for (Control message; link_.Receive(message);) {
+    for (Control message; const std::optional<Bytes> payload = link_.Receive(message);) {
+      if (message.has_piece()) message.mutable_piece()->set_data(payload->view());
       if (message.has_stop()) {
         SendHeartbeat();  // For the final status.
         if (owns_process_) ExitStatusAfter(message.stop(), options_);
@@ -132,7 +132,7 @@ std::optional<proto::Outcome> ControlThread::Serve() {
     }
     has_mail_.Clear();
     std::unique_lock lock(mutex_);
-    if (link_.TakeHeartbeatTurn() || closing_) SendHeartbeat();
+    if (link_.uplink().TakeHeartbeatTurn() || closing_) SendHeartbeat();
     for (; !outbox_.empty() && link_.Send(outbox_.front().first, outbox_.front().second);
          changed_.notify_all()) {
       if (!sigterm_delay_ && BeginsTraining(outbox_.front().first)) sigterm_delay_.emplace();
@@ -140,7 +140,7 @@ std::optional<proto::Outcome> ControlThread::Serve() {
     }
     if (closing_) return std::nullopt;
     lock.unlock();
-    Socket::Wait({{&link_.socket()}}, {{has_mail_.fd()}}, link_.UntilHeartbeat());
+    Socket::Wait(link_.Sockets(), {{has_mail_.fd()}}, link_.uplink().UntilHeartbeat());
   }
 }
 

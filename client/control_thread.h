@@ -10,8 +10,8 @@
 #include "absl/base/thread_annotations.h"
 #include "base/host.h"
 #include "job/environment.h"
-#include "net/uplink.h"
 #include "node/meter.h"
+#include "node/scheduler_link.h"
 #include "node/sigterm.h"
 #include "proto/control.pb.h"
 
@@ -22,7 +22,7 @@ class ControlThread {
  public:
   // Both references must outlive it. With `owns_process`, it ends the process if the training
   // thread is stuck when the job ends.
-  ControlThread(Uplink link, const NodeOptions& options, Meter& meter, bool owns_process);
+  ControlThread(SchedulerLink link, const NodeOptions& options, Meter& meter, bool owns_process);
   ~ControlThread();
 
   // Waits for room, or for the job's end.
@@ -47,7 +47,7 @@ class ControlThread {
   std::optional<proto::Outcome> Serve();            // Returns an outcome when the job has ended.
   bool Deliver(const proto::Control& instruction);  // False if there is no room.
 
-  Uplink link_;                                // Only the thread uses it.
+  SchedulerLink link_;                         // Only the thread uses it.
   std::optional<SigtermDelay> sigterm_delay_;  // Likewise. For a job that has checkpoints.
   const std::string scheduler_address_;
   const NodeOptions& options_;

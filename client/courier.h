@@ -18,9 +18,11 @@ class Courier {
   void OnFetch(const proto::Piece& request);
   void WithdrawOffer() { offer_ = {}; }
 
-  // These return whether the parcel is whole. A new one takes the place of one that is not.
-  absl::StatusOr<bool> OnParcel(const proto::Parcel& parcel);
-  absl::StatusOr<bool> OnPiece(const proto::Piece& piece);
+  // A new parcel takes the place of one that is not done, whose pieces are then ignored.
+  absl::Status OnParcel(const proto::Parcel& parcel);
+  absl::Status OnPiece(const proto::Piece& piece);
+  // Fails unless the parcel of `generation` is whole.
+  absl::Status OnDone(uint32_t generation) const;
   const proto::Parcel& parcel() const { return parcel_; }
   std::vector<Bytes> TakeTensors();
 
@@ -30,6 +32,8 @@ class Courier {
     std::vector<ParcelPiece> pieces;
     std::vector<Bytes> tensors;
   };
+
+  void Acknowledge(int piece);
 
   Connections& connections_;
   Offered offer_;

@@ -18,7 +18,7 @@ constexpr absl::Duration kLongestNap = absl::Milliseconds(100);
 absl::StatusOr<std::unique_ptr<JobConnections>> JobConnections::Open(NodeOptions options,
                                                                      bool owns_process) {
   std::unique_ptr<JobConnections> self(new JobConnections(std::move(options)));
-  ASSIGN_OR_RETURN(Uplink link, ConnectToScheduler(self->network_, self->options_));
+  ASSIGN_OR_RETURN(SchedulerLink link, SchedulerLink::Connect(self->network_, self->options_));
   self->control_.emplace(std::move(link), self->options_, self->meter(), owns_process);
   self->AlsoWakeOn(self->control_->fd());
   return self;

@@ -173,11 +173,13 @@ absl::StatusOr<std::optional<ScriptClient::Event>> ScriptClient::Follow(
     RETURN_IF_ERROR(courier_.Offer(parcel_, std::move(tensors)));
   } else if (instruction.has_fetch_piece()) {
     courier_.OnFetch(instruction.fetch_piece());
-  } else if (instruction.has_parcel() || instruction.has_piece()) {
-    ASSIGN_OR_RETURN(const bool is_whole, instruction.has_piece()
-                                              ? courier_.OnPiece(instruction.piece())
-                                              : courier_.OnParcel(instruction.parcel()));
-    if (is_whole) return OnParcelWhole();
+  } else if (instruction.has_parcel()) {
+    RETURN_IF_ERROR(courier_.OnParcel(instruction.parcel()));
+  } else if (instruction.has_piece()) {
+    RETURN_IF_ERROR(courier_.OnPiece(instruction.piece()));
+  } else if (instruction.has_parcel_done()) {
+    RETURN_IF_ERROR(courier_.OnDone(instruction.parcel_done()));
+    return OnParcelWhole();
   }
   return std::nullopt;
 }

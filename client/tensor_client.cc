@@ -132,6 +132,19 @@ absl::Status TensorClient::PullRows(int table, std::span<const int64_t> ids, int
   return absl::OkStatus();
 }
 
+absl::StatusOr<Bytes> TensorClient::PullFrozen(int block) {
+  const int server = layout_.ServerOfBlock(block, num_servers());
+  Exchange message = NewMessage();
+  message.set_frozen_pull(block);
+  connections_.Send(server, message);
+  std::deque<Bytes>& answers = servers_[server].row_answers;
+  RETURN_IF_ERROR(AwaitServer(server, [&] { return !answers.empty(); }));
+  Bytes values = std::move(answers.front());
+  answers.pop_front();
+  if (std::ssize(values.floats()) == layout_.BlockValues(block)) return values;
+  return Failure("server ", servers_[server].rank, " sent other weights than were asked for");
+}
+
 void TensorClient::BeginPushes() {
   // An asynchronous worker pulls as late as it can, for the newest weights.
   if (!std::exchange(is_pushing_, true) && staleness_ == 0) StartPull(step_ + 1);

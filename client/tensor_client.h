@@ -56,6 +56,7 @@ class TensorClient {
   // Fills `rows` with those of `ids`, which lie within the table.
   absl::Status PullRows(int table, std::span<const int64_t> ids, int64_t version,
                         std::span<float> rows);
+  absl::StatusOr<Bytes> PullFrozen(int block);
 
   // Call it when all of the step's weights have been read. Only then may buffers be written, since
   // servers may have been reading the last step's gradients there. A second call does nothing.
@@ -63,7 +64,7 @@ class TensorClient {
   bool is_pushing() const { return is_pushing_; }
   // Laid out like the weights. A tree node is pushed from the buffer of its first slice.
   std::span<float> Buffer(int slice) const;
-  // Queues the push of one chunk of `node`. `details` has what only a script's pushes say.
+  // Queues the push of one chunk of `node`. `details` has what only some pushes say.
   void Push(int chunk, TreeNode node, proto::Exchange::Push details = {});
   // Part of the next push of kRowsChunk. Each slice makes one, even if it has no rows.
   void PushRows(int table, std::span<const int64_t> ids, std::span<const float> gradients);

@@ -9,7 +9,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/civil_time.h"
 #include "base/text.h"
+#include "base/unicode.h"
 #include "data/csv_rows.h"
 #include "data/csv_table.h"
 
@@ -52,14 +54,20 @@ absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted,
     return BadInput(table.path, " has several columns called ", Quoted(wanted), "; give a number");
   auto found = std::ranges::find(names, wanted);
   if (found == names.end())
-    found = std::ranges::find_if(
-        names, [&](const std::string& name) { return absl::EqualsIgnoreCase(name, wanted); });
+    found = std::ranges::find_if(names, [&](const std::string& name) {
+      return FoldedText(name).value_or(name) == FoldedText(wanted).value_or(std::string(wanted));
+    });
   if (found != names.end()) return static_cast<int>(found - names.begin());
   const int count = static_cast<int>(names.size());
   if (int number = 0;
       may_be_number && absl::SimpleAtoi(wanted, &number) && number >= -count && number < count)
     return (number + count) % count;
   std::erase(names, "");
+  if (!std::ranges::all_of(names,
+                           [](const std::string& name) { return FoldedText(name).has_value(); }))
+    return BadInput(table.path, " has no column ", Quoted(wanted),
+                    ", but its header is not UTF-8 and probably Windows-1252; save it as \"CSV "
+                    "UTF-8\", or give the column's number");
   return BadInput(table.path, " has no column ", Quoted(wanted), " among its ", count,
                   Suggestion(wanted, names));
 }
@@ -121,11 +129,39 @@ std::vector<std::string> NamesOf(const CsvTable& table, const Selection& selecti
   return names;
 }
 
+// A date as a feature grows without bound, and a series that runs backward forecasts the past.
+void WarnOfDates(const CsvTable& table, int index, bool is_feature, const proto::Job& job,
+                 std::vector<std::string>& notes) {
+  constexpr int kMonthDays = 31;
+  const CsvTable::Column& column = table.columns[index];
+  const std::string name = absl::AsciiStrToLower(column.name);
+  const bool is_named = absl::StrContains(name, "date") || absl::StrContains(name, "datum");
+  const bool counts_days = table.rows >= 10 && column.longest_step <= kMonthDays;
+  if (is_feature && column.may_be_days && (is_named || counts_days))
+    notes.push_back(
+        absl::StrCat("warning: ", table.ColumnName(index), " of ", table.path,
+                     " looks like dates as a spreadsheet's serial numbers, and is taken "
+                     "as a feature; name the features with --feature_columns"));
+  absl::CivilDay first;
+  absl::CivilDay last;
+  const auto parse = [](std::string_view cell, absl::CivilDay& day) {
+    return absl::ParseCivilTime(cell.substr(0, sizeof "2000-01-01" - 1), &day);
+  };
+  if (job.window() > 0 && parse(column.first_cell, first) && parse(column.last_cell, last) &&
+      first > last)
+    notes.push_back(absl::StrCat("warning: ", table.ColumnName(index), " of ", table.path,
+                                 " runs from ", column.first_cell, " back to ", column.last_cell,
+                                 ", but --window predicts each next row; put the oldest first"));
+}
+
 absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& request,
                                  std::vector<std::string>& notes) {
   if (table.end_line != INT64_MAX)
     notes.push_back(
         absl::StrCat("Ignored the totals on line ", table.end_line, " of ", table.path));
+  const bool guesses_features = request.job.feature_columns().empty() && request.columns.empty();
+  for (int i = 0; i < std::ssize(table.columns); ++i)
+    WarnOfDates(table, i, guesses_features && IsFeature(table, i), request.job, notes);
   if (!request.columns.empty() && table.has_header()) return SelectByName(table, request, notes);
   Selection selection;
   ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request, notes));

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 
@@ -99,6 +100,11 @@ std::optional<double> ParseCsvNumber(std::string_view cell, char decimal) {
   if (absl::EqualsIgnoreCase(cell, "true")) return 1;
   if (absl::EqualsIgnoreCase(cell, "false")) return 0;
   if (cell.size() > kLongestNumber) return std::nullopt;
+  if (cell.starts_with('(') && cell.ends_with(')')) {
+    const std::string_view inner = cell.substr(1, cell.size() - 2);
+    if (inner.find_first_of("0123456789.,") != 0) return std::nullopt;
+    return ParseCsvNumber(absl::StrCat("-", inner), decimal);
+  }
   double factor = absl::ConsumePrefix(&cell, "-") || absl::ConsumePrefix(&cell, "\xE2\x88\x92")
                       ? -1
                       : 1;  // Or U+2212.

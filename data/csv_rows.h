@@ -23,6 +23,8 @@ class CsvRows {
   const std::vector<std::string>& cells() const { return cells_; }
   int64_t line_number() const { return line_number_; }  // On which the row starts.
   absl::Status status() const { return status_.ok() ? lines_.status() : status_; }
+  // Whether that error is the same with any separator.
+  bool is_unreadable() const { return !lines_.status().ok(); }
 
  private:
   CsvRows(LineReader lines, char separator) : lines_(std::move(lines)), separator_(separator) {}
@@ -38,7 +40,7 @@ class CsvRows {
 };
 
 // `decimal` is '.' or ','. The other of the two, a space or an apostrophe may group thousands.
-// Spreadsheets' TRUE and FALSE are 1 and 0, and 5% is 0.05.
+// Spreadsheets' TRUE and FALSE are 1 and 0, 5% is 0.05, and (5) is -5.
 std::optional<double> ParseCsvNumber(std::string_view cell, char decimal);
 
 }  // namespace lockstep

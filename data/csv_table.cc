@@ -1,6 +1,7 @@
 #include "data/csv_table.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "absl/strings/ascii.h"
@@ -29,6 +30,7 @@ struct Preview {
   int64_t numbers = 0;  // In rows of that width.
   int64_t texts_with_separators = 0;
   absl::Status status;
+  bool is_unreadable = false;
 };
 
 bool IsNumber(std::string_view cell) {
@@ -48,6 +50,7 @@ Preview PreviewWith(const std::string& path, char separator) {
     cells += rows->cells().size();
   }
   preview.status = rows.ok() ? rows->status() : rows.status();
+  preview.is_unreadable = rows.ok() && rows->is_unreadable();
   std::map<size_t, int> widths;
   for (const Row& row : preview.rows) widths[row.cells.size()] += row.numbers > 0 ? 1 : 0;
   for (const auto& [width, count] : widths) {
@@ -79,6 +82,7 @@ absl::StatusOr<Preview> ChooseSeparator(const std::string& path, std::string_vie
     return BadInput("--csv_separator must be one character, or tab, not ", Quoted(given));
   if (!given.empty()) return PreviewWith(path, given[0]);
   const Preview commas = PreviewWith(path, ',');
+  if (commas.is_unreadable) return commas;
   // Excel's own hint.
   if (const Preview hinted = PreviewWith(path, '=');
       !hinted.rows.empty() && hinted.rows[0].cells.size() == 2 &&
@@ -178,6 +182,16 @@ void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
   const std::optional<double> with_comma =
       cell.find_first_of(".,") == std::string::npos ? with_point : ParseCsvNumber(cell, ',');
   ++(with_point || with_comma ? column.numbers : column.texts);
+  if (column.numbers + column.texts == 1) column.first_cell = cell;
+  // Spreadsheets count days from 1900. These reach from 1954 to 2119.
+  const bool is_day = with_point >= 20'000 && with_point <= 80'000;
+  column.may_be_days = column.may_be_days && is_day;
+  if (is_day && column.numbers > 1)
+    column.longest_step =
+        std::max(column.longest_step,
+                 *with_point >= column.last_number ? *with_point - column.last_number : HUGE_VAL);
+  column.last_number = with_point.value_or(0);
+  if (column.numbers == 0) column.last_cell = cell;
   if (with_point == with_comma) return;
   int64_t& first_line = !with_comma   ? column.line_with_point
                         : !with_point ? column.line_with_comma

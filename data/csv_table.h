@@ -21,6 +21,12 @@ struct CsvTable {
     int64_t line_with_comma = 0;
     int64_t line_in_doubt = 0;
     std::string cell_in_doubt;
+    // To tell dates by.
+    std::string first_cell;
+    std::string last_cell;  // Of a column without numbers.
+    bool may_be_days = true;
+    double last_number = 0;
+    double longest_step = 0;  // Infinite if it ever falls.
   };
 
   // Reads the whole file once. Where it leaves doubt, the error names the flag that settles it.

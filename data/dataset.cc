@@ -1,6 +1,7 @@
 #include "data/dataset.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "absl/crc/crc32c.h"
@@ -26,7 +27,7 @@ enum class Format : uint8_t { kFolder, kImage, kRecordIo, kIdx, kNpy, kNpz, kCsv
 absl::StatusOr<Format> FormatOf(const std::string& path) {
   if (IsFolder(path)) return Format::kFolder;
   ASSIGN_OR_RETURN(const RandomAccessFile file, RandomAccessFile::Open(path));
-  ASSIGN_OR_RETURN(const std::string start, file.Read(0, 8));
+  ASSIGN_OR_RETURN(const std::string start, file.Read(0, kImageSignatureBytes));
   const std::string extension =
       absl::AsciiStrToLower(std::filesystem::path(path).extension().string());
   if (start.starts_with(BytesOf(kRecordMagic)) || extension == ".rec") return Format::kRecordIo;
@@ -35,6 +36,7 @@ absl::StatusOr<Format> FormatOf(const std::string& path) {
   if (start.starts_with("PK") && extension != ".csv" && extension != ".xlsx" && extension != ".ods")
     return Format::kNpz;
   if (extension == ".csv" || extension == ".tsv" || extension == ".txt") return Format::kCsv;
+  if (!UnreadImageFormat(start).empty()) return InContext(path, CheckImageSignature(start));
   if (start.starts_with("\x1f\x8b") || start.starts_with(std::string_view("\0\0", 2)))
     return Format::kIdx;
   if (start.empty()) return BadInput(path, " is empty");
@@ -78,6 +80,18 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenFormat(const DataRequest& request, 
   return MakeArrayDataset(request, std::move(arrays));
 }
 
+std::string_view HintOnLabels(const Dataset& dataset, int field, int64_t limit, double found) {
+  if (found < 0) return "; a label that is not to count needs `ignore` in the model's loss";
+  std::vector<double> values(NumValues(dataset.fields()[field].shape));
+  for (int64_t sample = 0; sample < dataset.size(); ++sample) {
+    if (!dataset.ReadExact(sample, field, values).ok() || std::ranges::min(values) < 1 ||
+        std::ranges::max(values) > static_cast<double>(limit) || found != std::trunc(found))
+      return "";
+  }
+  return "; these labels seem to count from 1, so subtract 1 from each, or give the model one more "
+         "class";
+}
+
 }  // namespace
 
 void PixelScaling::Apply(std::span<float> planes) const {
@@ -107,7 +121,7 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenDataset(const DataRequest& request)
   return OpenFormat(request, format);
 }
 
-absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset) {
+absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset, bool any_order) {
   constexpr int64_t kSamples = 16;
   absl::crc32c_t checksum{0};
   const std::vector<Dataset::Field> fields = dataset.fields();
@@ -116,6 +130,7 @@ absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset) {
       std::vector<float> values(NumValues(fields[field].shape));
       RETURN_IF_ERROR(
           dataset.ReadForFingerprint(i * (dataset.size() - 1) / (kSamples - 1), field, values));
+      if (any_order) std::ranges::sort(values, {}, std::bit_cast<uint32_t, float>);
       checksum = absl::ExtendCrc32c(checksum, Bytes::Own(std::move(values)).view());
     }
   }
@@ -123,16 +138,18 @@ absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset) {
 }
 
 absl::Status CheckIndices(const Dataset& dataset, int field, int64_t limit,
-                          std::string_view meaning) {
+                          std::string_view meaning, std::optional<double> ignored) {
   const Dataset::Field info = dataset.fields()[field];
   std::vector<double> values(NumValues(info.shape));
   for (int64_t sample = 0; sample < dataset.size(); ++sample) {
     RETURN_IF_ERROR(dataset.ReadExact(sample, field, values));
     for (const double value : values) {
       if (value >= 0 && value < static_cast<double>(limit) && value == std::trunc(value)) continue;
+      if (IsIgnored(value, ignored)) continue;
       return BadInput(dataset.Locate(sample), " has the ", info.name, " ", NumberText(value),
                       ", but the model has ", limit, " ", meaning,
-                      ": expected a whole number from 0 to ", limit - 1);
+                      ": expected a whole number from 0 to ", limit - 1,
+                      info.name == kLabelField ? HintOnLabels(dataset, field, limit, value) : "");
     }
   }
   return absl::OkStatus();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -99,11 +100,17 @@ struct DataRequest {
 // Recognises the format by its content.
 absl::StatusOr<std::unique_ptr<Dataset>> OpenDataset(const DataRequest& request);
 
-// A checksum of a few samples, which tells copies of a data set from different ones.
-absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset);
+// A checksum of a few samples, which tells copies of a data set from different ones. With
+// `any_order`, that of a sample's values does not matter.
+absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset, bool any_order = false);
 
-// Checks that every value of `field` is a whole number below `limit`, which counts `meaning`.
+inline bool IsIgnored(double value, std::optional<double> ignored) {
+  return ignored && (value == *ignored || (std::isnan(value) && std::isnan(*ignored)));
+}
+
+// Checks that every value of `field` is `ignored`, or a whole number below `limit`, which counts
+// `meaning`.
 absl::Status CheckIndices(const Dataset& dataset, int field, int64_t limit,
-                          std::string_view meaning);
+                          std::string_view meaning, std::optional<double> ignored = std::nullopt);
 
 }  // namespace lockstep

@@ -53,7 +53,7 @@ class ImageDataset : public Dataset {
                                   std::span<float> values) const override {
     if (field > 0) return ReadLabel(sample, values);
     ASSIGN_OR_RETURN(const std::string file, source_->ReadEncoded(sample));
-    return NameDamage(sample, DecodeWhole(file, Random(), values));
+    return NameDamage(sample, DecodeWhole(file, Random(), values, /*keeps_depth=*/false));
   }
 
   absl::Status ReadExact(int64_t sample, int field, std::span<double> values) const override {
@@ -66,11 +66,16 @@ class ImageDataset : public Dataset {
 
  private:
   // Decodes all pixels, and resamples them in float.
-  absl::Status DecodeWhole(std::string_view file, Random random, std::span<float> values) const {
-    ASSIGN_OR_RETURN(const Image image, DecodeImage(file, static_cast<int>(augmenter_.shape()[0])));
-    augmenter_.Apply<uint8_t>({image.pixels.data(), image.channels, image.height, image.width, 1,
+  absl::Status DecodeWhole(std::string_view file, Random random, std::span<float> values,
+                           bool keeps_depth = true) const {
+    ASSIGN_OR_RETURN(const Image image,
+                     DecodeImage(file, static_cast<int>(augmenter_.shape()[0]), keeps_depth));
+    const auto apply = [&]<typename Pixel>(const std::vector<Pixel>& pixels) {
+      augmenter_.Apply<Pixel>({pixels.data(), image.channels, image.height, image.width, 1,
                                image.width * image.channels, image.channels},
                               random, values);
+    };
+    image.deep_pixels.empty() ? apply(image.pixels) : apply(image.deep_pixels);
     return absl::OkStatus();
   }
 

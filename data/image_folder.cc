@@ -15,15 +15,15 @@ namespace fs = std::filesystem;
 
 // Formats that cannot be decoded are listed too, so that they get an error and are not lost.
 bool IsNamedLikeImage(const fs::path& path) {
-  static const std::set<std::string> kExtensions = {".jpg",  ".jpeg", ".jpe", ".jfif",
-                                                    ".png",  ".bmp",  ".gif", ".tif",
-                                                    ".tiff", ".webp", ".ppm", ".pgm"};
+  static const std::set<std::string> kExtensions = {
+      ".jpg",  ".jpeg", ".jpe", ".jfif", ".png",  ".bmp",  ".gif",  ".tif",
+      ".tiff", ".webp", ".ppm", ".pgm",  ".avif", ".heic", ".heif", ".jxl"};
   return kExtensions.contains(absl::AsciiStrToLower(path.extension().string()));
 }
 
 bool StartsLikeImage(const fs::path& path) {
   const absl::StatusOr<RandomAccessFile> file = RandomAccessFile::Open(path);
-  return file.ok() && CheckImageSignature(file->Read(0, 8).value_or("")).ok();
+  return file.ok() && CheckImageSignature(file->Read(0, kImageSignatureBytes).value_or("")).ok();
 }
 
 absl::Status ListInto(const fs::path& root, const fs::path& within, int depth,
@@ -71,7 +71,7 @@ class FolderSource : public ImageSource {
     const absl::Status status = [&]() -> absl::Status {
       ASSIGN_OR_RETURN(const RandomAccessFile file, RandomAccessFile::Open(path));
       ASSIGN_OR_RETURN(const std::string bytes,
-                       file.Read(0, damage.skips() ? kMaxImageFileBytes : 8));
+                       file.Read(0, damage.skips() ? kMaxImageFileBytes : kImageSignatureBytes));
       return InContext(path, damage.CheckImage(bytes));
     }();
     if (!status.ok()) return damage.Report(status);

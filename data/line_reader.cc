@@ -1,5 +1,6 @@
 #include "data/line_reader.h"
 
+#include "absl/strings/match.h"
 #include "base/text.h"
 
 namespace lockstep {
@@ -30,6 +31,8 @@ absl::Status LineReader::Refill() {
         const std::string_view last = std::string_view(block).substr(end - unit, unit);
         return last == line_feed || (last == carriage_return && end < block.size());
       };
+      // A very long line is refused without a walk through all of it.
+      if (!absl::StrContains(block, '\n') && !absl::StrContains(block, '\r')) continue;
       while (end > 0 && !ends_line()) end -= unit;
       if (end == 0) continue;
     }

@@ -1,10 +1,28 @@
 #include "data/loader.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace lockstep {
 namespace {
+
+// False for an index that is out of range.
+bool Convert(const Loader::Column& column, std::span<const double> exact, std::span<float> values) {
+  for (size_t i = 0; i < exact.size(); ++i) {
+    if (column.weigh) {
+      values[i] = column.weigh(exact[i]);
+    } else if (const size_t width = column.mean.size(); width > 0) {
+      values[i] =
+          static_cast<float>((exact[i] - column.mean[i % width]) / column.deviation[i % width]);
+    } else {
+      const bool fits = exact[i] >= 0 && exact[i] < static_cast<double>(column.index_limit);
+      if (!fits && !IsIgnored(exact[i], column.ignored)) return false;
+      values[i] = std::bit_cast<float>(fits ? static_cast<int32_t>(exact[i]) : 0);
+    }
+  }
+  return true;
+}
 
 absl::Status ReadSample(const Loader::Request& request, int64_t position, const Loader::Slot& slot,
                         Dataset::Form& form, std::vector<double>& exact) {
@@ -13,26 +31,24 @@ absl::Status ReadSample(const Loader::Request& request, int64_t position, const 
   const uint64_t key = random.key();
   std::memcpy(slot.keys + 2 * position, &key, sizeof key);
   for (size_t i = 0; i < request.columns.size(); ++i) {
-    const auto& [field, count, index_limit, byte_scaling] = request.columns[i];
+    const Loader::Column& column = request.columns[i];
+    const int field = column.field;
+    const int64_t count = column.values;
     const std::span<float> values(slot.columns[i] + position * count, count);
-    if (byte_scaling) {
+    if (column.byte_scaling) {
       const std::span<uint8_t> bytes(slot.bytes + position * count, count);
       ASSIGN_OR_RETURN(form, request.dataset->ReadCompact(sample, field, random, bytes, values));
       continue;
     }
-    if (index_limit == 0) {
+    if (column.index_limit == 0 && !column.weigh && column.mean.empty()) {
       RETURN_IF_ERROR(request.dataset->Read(sample, field, random, values));
       continue;
     }
     exact.resize(count);
     RETURN_IF_ERROR(request.dataset->ReadExact(sample, field, exact));
-    for (int64_t j = 0; j < count; ++j) {
-      // Checked at start-up. But a mapped file can change, and kernels trust their indices.
-      if (!(exact[j] >= 0 && exact[j] < static_cast<double>(index_limit)))
-        return BadInput(request.dataset->Locate(sample), " has changed since the job started");
-      const auto index = static_cast<int32_t>(exact[j]);
-      std::memcpy(&values[j], &index, sizeof index);
-    }
+    // Checked at start-up. But a mapped file can change, and kernels trust their indices.
+    if (!Convert(column, exact, values))
+      return BadInput(request.dataset->Locate(sample), " has changed since the job started");
   }
   return absl::OkStatus();
 }
@@ -41,7 +57,8 @@ absl::Status ReadSample(const Loader::Request& request, int64_t position, const 
 std::optional<size_t> Unify(const Loader::Request& request, std::span<const Dataset::Form> forms,
                             const Loader::Slot& slot) {
   for (size_t i = 0; i < request.columns.size(); ++i) {
-    const auto& [field, count, index_limit, byte_scaling] = request.columns[i];
+    const int64_t count = request.columns[i].values;
+    const std::optional<PixelScaling>& byte_scaling = request.columns[i].byte_scaling;
     if (!byte_scaling) continue;
     if (std::ranges::count(forms, Dataset::Form::kFloats) == 0) return i;
     for (int64_t position = 0; position < std::ssize(forms); ++position) {

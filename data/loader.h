@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -21,6 +22,11 @@ class Loader {
     int64_t values = 0;       // Of one sample.
     int64_t index_limit = 0;  // If positive, the values are stored as int32, and lie below this.
     std::optional<PixelScaling> byte_scaling;  // The field's, if it may be read as bytes.
+    std::optional<double> ignored;  // An index that may lie past the limit, and then becomes 0.
+    std::function<float(double)> weigh;  // If set, it gets what this makes of each stored number.
+    // If set, it gets (number - mean) / deviation, with these taken in turn.
+    std::vector<double> mean;
+    std::vector<double> deviation;
   };
 
   struct Slot {

@@ -29,8 +29,9 @@ struct Patch {
 };
 
 // The grey of a colour, as in ITU-R BT.601.
-inline constexpr uint32_t Luma(uint32_t red, uint32_t green, uint32_t blue) {
-  return (299 * red + 587 * green + 114 * blue + 500) / 1000;
+template <typename Level>
+constexpr Level Luma(Level red, Level green, Level blue) {
+  return (299 * red + 587 * green + 114 * blue + (std::is_integral_v<Level> ? 500 : 0)) / 1000;
 }
 
 }  // namespace lockstep

@@ -6,8 +6,14 @@ package(default_visibility = [
 
 cc_library(
     name = "problem",
-    srcs = ["problem.cc"],
-    hdrs = ["problem.h"],
+    srcs = [
+        "problem.cc",
+        "statistics.cc",
+    ],
+    hdrs = [
+        "problem.h",
+        "statistics.h",
+    ],
     deps = [
         "//base",
         "//data",

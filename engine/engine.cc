@@ -11,7 +11,7 @@ absl::StatusOr<Engine> Engine::Make(const Graph& graph, const Layout& layout, De
   engine.metric_ranges.assign(options.tensor_ranges.begin(),
                               options.tensor_ranges.begin() + layout.num_metrics());
   const int64_t metric_values = layout.num_metrics() * Layout::kAlignValues;
-  ASSIGN_OR_RETURN(engine.tensors, device.Allocate(layout.total_values()));
+  ASSIGN_OR_RETURN(engine.tensors, device.Allocate(layout.total_values() + layout.frozen_values()));
   ASSIGN_OR_RETURN(engine.sums, device.Allocate(training ? layout.total_values() : metric_values));
   ASSIGN_OR_RETURN(engine.metrics, device.AllocateHost(metric_values));
   ASSIGN_OR_RETURN(engine.executor, Executor::Make(graph, device, std::move(options)));
@@ -37,6 +37,7 @@ absl::Status Engine::LookUpRows(RowHandler fill) {
 absl::Status Engine::TakeRowGradients(RowHandler take) {
   for (size_t i = 0; i < table_widths.size(); ++i) {
     const Executor::Lookup& lookup = executor->lookups()[i];
+    if (!lookup.gradients) continue;
     const std::vector<int64_t>& ids = feeder->IdsOf(lookup.input);
     std::vector<float> rows(ids.size() * table_widths[i]);
     device->Await(Stream::kCopy, device->Record(Stream::kCompute));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 namespace lockstep {
 namespace {
@@ -25,6 +26,7 @@ absl::StatusOr<std::unique_ptr<Feeder>> Feeder::Make(const Graph& graph, Device&
   feeder->sample_values_.push_back(kKeyValues);
   for (int input = 0; input < std::ssize(graph.inputs); ++input) {
     if (graph.inputs[input].index_limit > 0) feeder->ids_[input];
+    if (graph.inputs[input].weighs_loss) feeder->loss_weights_ = input;
   }
   int64_t total = 0;
   for (const int64_t values : feeder->sample_values_)
@@ -105,6 +107,11 @@ absl::StatusOr<Executor::Batch> Feeder::Next(absl::FunctionRef<absl::Status()> c
     ids.resize(slot.uploaded * sample_values_[input]);
     for (size_t i = 0; i < ids.size(); ++i)
       ids[i] = std::bit_cast<int32_t>(slot.host.values[offsets_[input] + i]);
+  }
+  if (loss_weights_) {
+    const int64_t terms = sample_values_[*loss_weights_];
+    const auto weights = slot.host.values.subspan(offsets_[*loss_weights_], slot.uploaded * terms);
+    counted_ = std::accumulate(weights.begin(), weights.end(), 0.0) / static_cast<double>(terms);
   }
   Load(current);
   if (slots_[next_].loading > 0 && loader_->Await(next_, absl::ZeroDuration()) == absl::OkStatus())

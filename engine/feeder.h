@@ -32,6 +32,8 @@ class Feeder {
 
   // The values of one of the graph's inputs in the last batch, if they are ids.
   const std::vector<int64_t>& IdsOf(int input) const { return ids_.at(input); }
+  // If the loss weighs its terms: how many samples the last batch counts for.
+  std::optional<double> counted() const { return counted_; }
 
  private:
   struct Slot {
@@ -59,6 +61,8 @@ class Feeder {
   std::array<Slot, 2> slots_;
   int next_ = 0;
   std::map<int, std::vector<int64_t>> ids_;
+  std::optional<int> loss_weights_;  // The input that has them.
+  std::optional<double> counted_;
   Requests requests_;
   std::unique_ptr<Loader> loader_;  // Last, since its threads write into the slots.
 };

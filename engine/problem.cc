@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "absl/crc/crc32c.h"
+#include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "data/augment.h"
+#include "data/split.h"
 #include "data/synthetic.h"
 #include "job/job.h"
 
@@ -41,19 +43,23 @@ absl::StatusOr<std::unique_ptr<Dataset>> MakeUpData(const ModelFile& model, cons
         "--benchmark makes up its data, so of the image flags only --image_shape applies");
   ASSIGN_OR_RETURN(const Graph graph, BuildWithoutData(model, job));
   std::vector<SyntheticField> fields;
-  for (const GraphInput& input : graph.inputs)
-    fields.push_back({input.name, graph.values[input.value].shape, input.index_limit});
+  for (const GraphInput& input : graph.inputs) {
+    if (!input.weigh)
+      fields.push_back({input.name, graph.values[input.value].shape, input.index_limit});
+  }
   return MakeSyntheticDataset(fields, job.num_examples() > 0
                                           ? job.num_examples()
                                           : kDefaultSteps * job.global_batch_size());
 }
 
 absl::Status BindSource(const Graph& graph, const Fields& expected, Source& source) {
+  source.columns.clear();
   if (source.size() == 0) return absl::OkStatus();
   const std::vector<Dataset::Field> fields = source.dataset->fields();
   for (const GraphInput& input : graph.inputs) {
     const auto field = std::ranges::find(fields, input.name, &Dataset::Field::name);
-    const auto& sizes = std::ranges::find(expected, input.name, &proto::Field::name)->shape();
+    const proto::Field& trained = *std::ranges::find(expected, input.name, &proto::Field::name);
+    const auto& sizes = trained.shape();
     if (field == fields.end() ||
         WithoutOnes(field->shape) != WithoutOnes({sizes.begin(), sizes.end()})) {
       return BadInput(source.dataset->Locate(0), ": expected ", Quoted(input.name),
@@ -62,11 +68,41 @@ absl::Status BindSource(const Graph& graph, const Fields& expected, Source& sour
     }
     const int index = static_cast<int>(field - fields.begin());
     if (input.index_limit > 0)
-      RETURN_IF_ERROR(CheckIndices(*source.dataset, index, input.index_limit, input.index_meaning));
-    source.columns.push_back({index, graph.values[input.value].size(), input.index_limit,
-                              input.index_limit == 0 ? field->byte_scaling : std::nullopt});
+      RETURN_IF_ERROR(CheckIndices(*source.dataset, index, input.index_limit, input.index_meaning,
+                                   input.ignored));
+    Loader::Column& column =
+        source.columns.emplace_back(index, graph.values[input.value].size(), input.index_limit);
+    column.ignored = input.ignored;
+    column.weigh = input.weigh;
+    if (input.index_limit > 0 || input.weigh) continue;
+    if (trained.mean().empty()) {
+      column.byte_scaling = field->byte_scaling;
+    } else if (trained.mean_size() == trained.deviation_size() &&
+               (trained.mean_size() == 1 ||
+                (!sizes.empty() && trained.mean_size() == *sizes.rbegin()))) {
+      column.mean.assign(trained.mean().begin(), trained.mean().end());
+      column.deviation.assign(trained.deviation().begin(), trained.deviation().end());
+    } else {
+      return BadInput(source.dataset->Locate(0), ": the model was trained on ",
+                      Count(trained.mean_size(), "feature"), ", but ", Quoted(input.name),
+                      " has the shape ", ShapeText(sizes));
+    }
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Dataset>> OpenPart(const DataRequest& request) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Dataset> whole, OpenDataset(request));
+  if (request.job.val_split() == 0) return whole;
+  return SplitDataset(request, std::move(whole));
+}
+
+void FollowNames(const Fields& fields, bool with_classes, DataRequest& request) {
+  for (const proto::Field& field : fields) {
+    const std::vector<std::string> names(field.classes().begin(), field.classes().end());
+    if (field.name() == kLabelField && with_classes) request.classes = names;
+    if (field.name() == kDataField) request.columns = names;
+  }
 }
 
 }  // namespace
@@ -91,6 +127,7 @@ absl::StatusOr<ModelFile> LoadModel(const proto::Job& job, const std::optional<s
       return BadInput("--top_k needs a model with classes");
     auto& [metric, line] = model.scores.emplace_back(model.scores[0]);
     metric.set_type(proto::Model::Score::top_k);
+    metric.clear_class_weights();
     metric.set_k(job.top_k());
   }
   return model;
@@ -99,6 +136,9 @@ absl::StatusOr<ModelFile> LoadModel(const proto::Job& job, const std::optional<s
 uint32_t Fingerprint(const ModelFile& model) {
   std::string bytes = model.scores[0].message.SerializeAsString();
   for (const auto& [layer, line] : model.layers) layer.AppendToString(&bytes);
+  for (const auto& [name, cell] : model.cells) {
+    for (const auto& [layer, line] : cell.layers) layer.AppendToString(&bytes);
+  }
   return static_cast<uint32_t>(absl::ComputeCrc32c(bytes));
 }
 
@@ -121,8 +161,11 @@ Fields Source::fields() const {
   return fields;
 }
 
-absl::StatusOr<Problem> Problem::ForTraining(const proto::Job& job, int shard, ModelFile model) {
-  Problem problem = {std::move(model)};
+absl::StatusOr<Problem> Problem::ForTraining(const proto::Job& job, int shard, ModelFile model,
+                                             const Fields& of_all) {
+  Problem problem = {
+      .model = std::move(model),
+      .frozen = absl::StrSplit(job.freeze(), absl::ByAnyChar(", "), absl::SkipEmpty())};
   if (job.benchmark()) {
     ASSIGN_OR_RETURN(problem.train.dataset, MakeUpData(problem.model, job));
     return problem;
@@ -132,19 +175,20 @@ absl::StatusOr<Problem> Problem::ForTraining(const proto::Job& job, int shard, M
   request.path = UsesSample(job) ? SamplePath("train") : ShardPath(job.data_train(), shard);
   request.label_path = ShardPath(job.label_train(), shard);
   request.index_path = ShardPath(job.data_train_idx(), shard);
-  ASSIGN_OR_RETURN(problem.train.dataset, OpenDataset(request));
+  FollowNames(of_all, /*with_classes=*/true, request);
+  ASSIGN_OR_RETURN(problem.train.dataset, OpenPart(request));
 
   request.training = false;
-  request.path = UsesSample(job) && job.data_val().empty() ? SamplePath("t10k")
-                                                           : ShardPath(job.data_val(), shard);
-  request.label_path = ShardPath(job.label_val(), shard);
-  request.index_path = ShardPath(job.data_val_idx(), shard);
-  for (const Dataset::Field& field : problem.train.dataset->fields()) {
-    if (field.name == kLabelField) request.classes = field.names;
-    if (field.name == kDataField) request.columns = field.names;
+  if (job.val_split() == 0) {
+    request.path = UsesSample(job) && job.data_val().empty() ? SamplePath("t10k")
+                                                             : ShardPath(job.data_val(), shard);
+    request.label_path = ShardPath(job.label_val(), shard);
+    request.index_path = ShardPath(job.data_val_idx(), shard);
   }
+  // Beside one shard, the validation data may have classes that only another shard has.
+  if (of_all.empty()) FollowNames(problem.train.fields(), !IsSharded(job.data_train()), request);
   if (!request.path.empty()) {
-    ASSIGN_OR_RETURN(problem.val.dataset, OpenDataset(request));
+    ASSIGN_OR_RETURN(problem.val.dataset, OpenPart(request));
   }
   return problem;
 }
@@ -162,12 +206,19 @@ absl::StatusOr<Problem> Problem::ForInference(const proto::Job& job, const std::
   request.features = training.features;
   ASSIGN_OR_RETURN(problem.val.dataset, OpenDataset(request));
   if (problem.val.size() == 0) return BadInput(path, " holds no samples");
-  RETURN_IF_ERROR(problem.Bind(problem.val.fields(), scores));
+  Fields fields = problem.val.fields();
+  for (proto::Field& field : fields) {
+    const auto trained = std::ranges::find(training.fields, field.name(), &proto::Field::name);
+    if (trained == training.fields.end()) continue;
+    *field.mutable_mean() = trained->mean();
+    *field.mutable_deviation() = trained->deviation();
+  }
+  RETURN_IF_ERROR(problem.Bind(fields, scores));
   return problem;
 }
 
 absl::Status Problem::Bind(const Fields& fields, bool scores) {
-  BuildOptions options = {.scores = scores};
+  BuildOptions options = {.scores = scores, .frozen = frozen};
   for (const proto::Field& field : fields)
     options.data[field.name()].assign(field.shape().begin(), field.shape().end());
   ASSIGN_OR_RETURN(graph, BuildGraph(model, options));

@@ -41,23 +41,27 @@ struct Problem {
     std::vector<std::string> classes;
     std::vector<std::string> columns;
     int64_t features = 0;
+    Fields fields;  // For their scaling.
   };
 
-  // Opens the job's data, with `shard` in place of {rank}.
-  static absl::StatusOr<Problem> ForTraining(const proto::Job& job, int shard, ModelFile model);
+  // Opens the job's data, with `shard` in place of {rank}. `of_all` are the fields of all shards,
+  // whose classes and columns it is to have, once those are known.
+  static absl::StatusOr<Problem> ForTraining(const proto::Job& job, int shard, ModelFile model,
+                                             const Fields& of_all = {});
   // Opens `path` as the only data, `val`, and binds it. Without `scores` it needs no labels.
   static absl::StatusOr<Problem> ForInference(const proto::Job& job, const std::string& path,
                                               bool scores, ModelFile model,
                                               const Training& training);
 
-  // Builds the graph for samples like `fields`, and checks all data against it. The fields come
-  // from the scheduler if this worker's own shard is empty.
+  // Builds the graph for samples like `fields`, checks all data against it, and scales the data
+  // as they say.
   absl::Status Bind(const Fields& fields, bool scores = true);
 
   ModelFile model;
   Source train;
   Source val;
-  std::optional<Graph> graph;  // Once bound.
+  std::vector<std::string> frozen;  // See BuildOptions.
+  std::optional<Graph> graph;       // Once bound.
 };
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 """make_data.py EXAMPLE FOLDER: makes up an example's data, with nothing but the standard library."""
 
+import datetime
 import gzip
 import math
 import random
@@ -65,21 +66,60 @@ def grey_png(pixels: bytes, side: int) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + b"".join(struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
 
 
-def resnet50(folder: Path) -> None:
-    """Some of the Fashion-MNIST sample, as a folder for each class."""
+def fashion(part: str) -> list[tuple[int, bytes]]:
+    """The labels and the pixels of the Fashion-MNIST sample."""
     sample = Path(__file__).parent / "fashion-mnist"
+    images = gzip.decompress((sample / f"{part}-images-idx3-ubyte.gz").read_bytes())[16:]
+    labels = gzip.decompress((sample / f"{part}-labels-idx1-ubyte.gz").read_bytes())[8:]
+    return [(label, images[784 * i : 784 * (i + 1)]) for i, label in enumerate(labels)]
+
+
+def resnet50(folder: Path) -> None:
+    """Some of the sample, as a folder for each class."""
     for part, source, count in (("train", "train", 64), ("val", "t10k", 32)):
-        images = gzip.decompress((sample / f"{source}-images-idx3-ubyte.gz").read_bytes())[16:]
-        labels = gzip.decompress((sample / f"{source}-labels-idx1-ubyte.gz").read_bytes())[8:]
         for label in range(10):
             (folder / part / str(label)).mkdir(parents=True, exist_ok=True)
-        for i in range(count):
-            (folder / part / str(labels[i]) / f"{i}.png").write_bytes(grey_png(images[784 * i : 784 * (i + 1)], 28))
+        for i, (label, pixels) in enumerate(fashion(source)[:count]):
+            (folder / part / str(label) / f"{i}.png").write_bytes(grey_png(pixels, 28))
+
+
+def clothes(folder: Path) -> None:
+    """Three classes of the sample in photos/, and other images of them in new/."""
+    names = {1: "trouser", 7: "sneaker", 8: "bag"}
+    for pattern, source, count in (("photos/{}/{}.png", "train", 1000), ("new/{}-{}.png", "t10k", 200)):
+        for i, (label, pixels) in enumerate(fashion(source)[:count]):
+            if label in names:
+                path = folder / pattern.format(names[label], i)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(grey_png(pixels, 28))
+
+
+def sales(folder: Path) -> None:
+    """A weekly pattern, a yearly wave and some noise."""
+    week = [-2000, -2500, -1500, 0, 2500, 4500, -1000]
+    rows = []
+    for day in range(3 * 365):
+        value = 23_000 + week[day % 7] + 1500 * math.sin(day * math.tau / 365) + random.gauss(0, 400)
+        rows.append(f"{datetime.date(2024, 1, 1) + datetime.timedelta(day)},{value:.0f}\n")
+    (folder / "sales.csv").write_text("date,sales\n" + "".join(rows))
+
+
+def unet(folder: Path) -> None:
+    """A disc (class 1) or a square (class 2) in noise. Their edges are not labelled."""
+    count, side = 200, 32
+    data, labels = [], []
+    for _ in range(count):
+        kind, size = random.choice([1, 2]), random.uniform(4, 8)
+        middle_x, middle_y = random.uniform(8, 24), random.uniform(8, 24)
+        for x, y in ((x - middle_x, y - middle_y) for y in range(side) for x in range(side)):
+            depth = size - (math.hypot(x, y) if kind == 1 else max(abs(x), abs(y)))
+            data.append((depth > 0) + random.gauss(0, 0.1))
+            labels.append(255.0 if abs(depth) < 0.5 else kind * (depth > 0))
+    save_npz(folder / "shapes.npz", data=((count, 1, side, side), data), label=((count, side, side), labels))
 
 
 if __name__ == "__main__":
     random.seed(0)
     Path(sys.argv[2]).mkdir(exist_ok=True)
-    {make.__name__: make for make in (convlstm, lstm, given_states, state_by_id, resnet50)}[sys.argv[1]](
-        Path(sys.argv[2])
-    )
+    makers = (convlstm, lstm, given_states, state_by_id, resnet50, clothes, sales, unet)
+    ({make.__name__: make for make in makers} | {"peephole": lstm})[sys.argv[1]](Path(sys.argv[2]))

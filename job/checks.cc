@@ -41,6 +41,8 @@ constexpr auto kLimits = std::to_array<Limits>({
     {"max_random_h", 0, 180},
     {"max_random_s", 0, 255},
     {"max_random_l", 0, 255},
+    {"val_split", 0, 0.99},
+    {"patience", 0, 1e6},
     {"window", 0, 1 << 20},
     {"batch_size", 1, 1 << 24},
     {"global_batch_size", 1, 1 << 24},
@@ -146,6 +148,10 @@ absl::Status CheckData(const Job& job) {
   if (job.benchmark() && !(job.data_train().empty() && job.data_val().empty())) {
     return BadInput("--benchmark makes up its data; leave out --data_train and --data_val");
   }
+  if (job.benchmark() && (job.val_split() > 0 || job.standardize()))
+    return BadInput("--benchmark makes up its data; leave out --val_split and --standardize");
+  if (job.val_split() > 0 && !job.data_val().empty())
+    return BadInput("give --val_split or --data_val, not both");
   if (WasGiven(job, "data_train") && job.data_train().empty()) {
     return BadInput(
         "--data_train is empty; give a path, or leave the flag out to train on the sample");

@@ -5,6 +5,9 @@
 DEFINE_string(model, "lenet", "A built-in model or a model file.");
 DEFINE_int32(num_classes, 0, "The number of classes. 0 means the model's own.");
 DEFINE_string(init_from, "", "The starting weights: a safetensors file, or MXNet's .params.");
+DEFINE_string(freeze, "",
+              "Tensors that keep their starting values, by the beginnings of their names: "
+              "conv1,bn1,layer1.");
 DEFINE_double(dropout, 0, "The model's dropout rate, in place of its own.");
 DEFINE_string(network, "", "MXNet's way to name a model: resnet with --num_layers=50, or lenet.");
 DEFINE_int32(num_layers, 0, "See --network.");
@@ -17,6 +20,11 @@ DEFINE_string(data_train, "",
               "The training data; {rank} in the path gives each worker a shard of its own. "
               "Without it, a sample of Fashion-MNIST is used.");
 DEFINE_string(data_val, "", "The validation data, evaluated after each epoch.");
+DEFINE_double(val_split, 0,
+              "The share of the training data to hold out for validation; of a series, its end.");
+DEFINE_bool(standardize, false,
+            "Scale features, and a regression's label, by the training data's mean and deviation. "
+            "Metrics and predictions keep the file's units.");
 DEFINE_int64(num_examples, 0,
              "The samples that you expect. They are always counted; a difference gets a warning.");
 DEFINE_bool(shuffle, true, "Shuffle the samples for each epoch.");
@@ -78,6 +86,12 @@ DEFINE_int32(slices, 0,
              "The parts that a step's batch is cut into. The weights depend on this and not on the "
              "number of workers. 0 means one for each device of each worker.");
 DEFINE_int32(num_epochs, 5, "Passes over the training data.");
+DEFINE_string(keep_best, "",
+              "A figure such as val_loss or val_accuracy. The epoch with its best value gives "
+              "best.safetensors in --out.");
+DEFINE_int32(patience, 0,
+             "Stop after this many epochs without a better --keep_best, by default val_loss. 0 "
+             "means never.");
 DEFINE_uint64(seed, 0, "Decides the initial weights, the shuffling and all other randomness.");
 
 DEFINE_string(optimizer, "sgd", "sgd, nag, adam, adamw or adagrad, with PyTorch's formulas.");

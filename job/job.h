@@ -50,6 +50,10 @@ int DataThreads(const proto::Job& job, int cores, int gpus);
 bool WasGiven(const proto::Job& job, std::string_view flag);
 bool IsSharded(std::string_view path);
 std::string ShardPath(std::string_view path, int rank);
+inline const std::string& TrainPath(const proto::Job& job) { return job.data_train(); }
+inline const std::string& ValPath(const proto::Job& job) {
+  return job.val_split() > 0 ? job.data_train() : job.data_val();
+}
 inline bool UsesSample(const proto::Job& job) {
   return job.data_train().empty() && !job.benchmark();
 }

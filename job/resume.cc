@@ -12,34 +12,13 @@ namespace {
 
 // Data and models may move, since their content is compared once the workers have opened them.
 bool MayChange(std::string_view flag) {
-  static const std::set<std::string_view> kFlags = {"beta1",
-                                                    "beta2",
-                                                    "clip_gradient",
-                                                    "clip_norm",
-                                                    "data_train",
-                                                    "data_train_idx",
-                                                    "data_val",
-                                                    "data_val_idx",
-                                                    "device",
-                                                    "dtype",
-                                                    "epsilon",
-                                                    "fast_math",
-                                                    "gc_threshold",
-                                                    "gc_type",
-                                                    "label_train",
-                                                    "label_val",
-                                                    "lr",
-                                                    "lr_factor",
-                                                    "lr_schedule",
-                                                    "lr_step_epochs",
-                                                    "max_staleness",
-                                                    "model",
-                                                    "mom",
-                                                    "num_epochs",
-                                                    "num_examples",
-                                                    "threads",
-                                                    "warmup_epochs",
-                                                    "wd"};
+  static const std::set<std::string_view> kFlags = {
+      "beta1",          "beta2",     "clip_gradient", "clip_norm",   "data_train",
+      "data_train_idx", "data_val",  "data_val_idx",  "device",      "dtype",
+      "epsilon",        "fast_math", "gc_threshold",  "gc_type",     "label_train",
+      "label_val",      "lr",        "lr_factor",     "lr_schedule", "lr_step_epochs",
+      "max_staleness",  "model",     "mom",           "num_epochs",  "num_examples",
+      "patience",       "threads",   "warmup_epochs", "wd"};
   return kFlags.contains(flag) || !ShapesWeights(flag);
 }
 

@@ -88,6 +88,31 @@ class DeferredKernels : public Kernels {
   void Scatter(const Lookup& lookup, DevicePtr dy, DevicePtr dtable) override {
     Defer([=](Kernels& kernels) { kernels.Scatter(lookup, dy, dtable); });
   }
+  void Multiply(int64_t count, DevicePtr a, DevicePtr b, DevicePtr product) override {
+    Defer([=](Kernels& kernels) { kernels.Multiply(count, a, b, product); });
+  }
+  void Softmax(int64_t rows, int64_t width, DevicePtr x, DevicePtr y) override {
+    Defer([=](Kernels& kernels) { kernels.Softmax(rows, width, x, y); });
+  }
+  void SoftmaxBackward(int64_t rows, int64_t width, DevicePtr y, DevicePtr dy,
+                       DevicePtr dx) override {
+    Defer([=](Kernels& kernels) { kernels.SoftmaxBackward(rows, width, y, dy, dx); });
+  }
+  void Stretch(const StretchSpec& spec, DevicePtr x, DevicePtr y) override {
+    Defer([=](Kernels& kernels) { kernels.Stretch(spec, x, y); });
+  }
+  void StretchBackward(const StretchSpec& spec, DevicePtr dy, DevicePtr dx) override {
+    Defer([=](Kernels& kernels) { kernels.StretchBackward(spec, dy, dx); });
+  }
+  void ByLength(const Ragged& spec, DevicePtr within, DevicePtr beyond, DevicePtr to) override {
+    Defer([=](Kernels& kernels) { kernels.ByLength(spec, within, beyond, to); });
+  }
+  void LastStep(const Ragged& spec, DevicePtr x, DevicePtr y) override {
+    Defer([=](Kernels& kernels) { kernels.LastStep(spec, x, y); });
+  }
+  void LastStepBackward(const Ragged& spec, DevicePtr dy, DevicePtr dx) override {
+    Defer([=](Kernels& kernels) { kernels.LastStepBackward(spec, dy, dx); });
+  }
   void Cell(const CellStep& step) override {
     Defer([=](Kernels& kernels) { kernels.Cell(step); });
   }

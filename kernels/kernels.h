@@ -21,8 +21,9 @@ class Kernels {
   // [outer, a, b, inner] to [outer, b, a, inner].
   virtual void Transpose(int64_t outer, int64_t a, int64_t b, int64_t inner, DevicePtr from,
                          DevicePtr to) = 0;
-  // These two may work in place.
+  // These three may work in place.
   virtual void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) = 0;
+  virtual void Multiply(int64_t count, DevicePtr a, DevicePtr b, DevicePtr product) = 0;
   virtual void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) = 0;
   // Turns bytes, four in each value of `bytes`, into floats of the same layout. Every back end
   // subtracts and then divides in float, so all give the same bits.
@@ -42,10 +43,24 @@ class Kernels {
   virtual void PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                             DevicePtr dx) = 0;
 
-  // Both may work in place.
+  // Both may work in place. If SlopeNeedsInput, the backward pass gets x in place of `y`.
   virtual void Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) = 0;
   virtual void ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
                                 DevicePtr dx) = 0;
+
+  virtual void Softmax(int64_t rows, int64_t width, DevicePtr x, DevicePtr y) = 0;
+  virtual void SoftmaxBackward(int64_t rows, int64_t width, DevicePtr y, DevicePtr dy,
+                               DevicePtr dx) = 0;
+
+  virtual void Stretch(const StretchSpec& spec, DevicePtr x, DevicePtr y) = 0;
+  virtual void StretchBackward(const StretchSpec& spec, DevicePtr dy, DevicePtr dx) = 0;
+
+  // Takes a sample's steps from `within`, and those past its end from `beyond`. Either may be null
+  // for zeros, or be `to`.
+  virtual void ByLength(const Ragged& spec, DevicePtr within, DevicePtr beyond, DevicePtr to) = 0;
+  // To [samples, width]. A sample without steps gives zeros.
+  virtual void LastStep(const Ragged& spec, DevicePtr x, DevicePtr y) = 0;
+  virtual void LastStepBackward(const Ragged& spec, DevicePtr dy, DevicePtr dx) = 0;
 
   // Inference reads the mean and the variance. Training keeps the batch's there, in a form of the
   // back end's own, for the next two to read.
@@ -88,6 +103,6 @@ class Kernels {
 
 // A sequence's state holds this many values, and kStepwisePadding more to align its arrays.
 int64_t StepwiseStateValues(const SequenceSpec& spec);
-inline constexpr int64_t kStepwisePadding = 8 * kArrayAlignValues;
+inline constexpr int64_t kStepwisePadding = 10 * kArrayAlignValues;
 
 }  // namespace lockstep

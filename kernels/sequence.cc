@@ -40,6 +40,8 @@ class Stepwise {
     dy_ = take(spec.steps * h_step_);
     dh_ = take(h_step_);
     carry_ = take(h_step_);
+    held_dh_ = take(spec.is_ragged ? h_step_ : 0);
+    held_carry_ = take(spec.is_ragged ? h_step_ : 0);
   }
 
   int64_t state_values() const { return state_values_; }
@@ -54,6 +56,8 @@ class Stepwise {
       if (step.h_before)
         kernels.Conv(from_state_, step.h_before, arrays_.state_weights, {}, step.state_gates);
       kernels.Cell(step);
+      if (spec_.is_ragged) kernels.ByLength(RaggedAt(n), step.h, step.h_before, step.h);
+      if (spec_.is_ragged && is_lstm_) kernels.ByLength(RaggedAt(n), step.c, step.c_before, step.c);
     }
     kernels.Transpose(1, spec_.steps, spec_.batch, spec_.from_state.input_values(), h_, arrays_.y);
     const CellStep last = Step(spec_.steps - 1);
@@ -74,6 +78,16 @@ class Stepwise {
 
  private:
   int64_t TimeOf(int64_t n) const { return spec_.reverse ? spec_.steps - 1 - n : n; }
+
+  Ragged RaggedAt(int64_t n) const {
+    return {spec_.batch, 1, spec_.from_state.input_values(), TimeOf(n), arrays_.lengths};
+  }
+
+  // Moves the gradient of the samples that lack the nth step to `held`, to bypass it.
+  void SetAside(Kernels& kernels, int64_t n, DevicePtr gradient, DevicePtr held) const {
+    kernels.ByLength(RaggedAt(n), {}, gradient, held);
+    kernels.ByLength(RaggedAt(n), gradient, {}, gradient);
+  }
 
   // The nth step that the cell takes.
   CellStep Step(int64_t n) const {
@@ -104,12 +118,16 @@ class Stepwise {
     for (int64_t n = spec_.steps - 1; n >= 0; --n) {
       const CellStep step = Step(n);
       if (gradients.y) kernels.Add(h_step_, dh_, dy_ + TimeOf(n) * h_step_, dh_);
+      if (spec_.is_ragged) SetAside(kernels, n, dh_, held_dh_);
+      if (spec_.is_ragged && is_lstm_) SetAside(kernels, n, carry_, held_carry_);
       kernels.CellBackward(step, dh_, carry_);
+      if (spec_.is_ragged && is_lstm_) kernels.Add(h_step_, carry_, held_carry_, carry_);
       const DevicePtr before = n > 0 ? dh_ : gradients.h0;
       if (!before) break;
       kernels.ConvBackwardData(from_state_, is_lstm_ ? step.gates : step.state_gates,
                                arrays_.state_weights, before);
       if (!is_lstm_) kernels.Add(h_step_, before, carry_, before);
+      if (spec_.is_ragged) kernels.Add(h_step_, before, held_dh_, before);
     }
     if (gradients.c0) kernels.Copy(h_step_, carry_, gradients.c0);
   }
@@ -139,8 +157,8 @@ class Stepwise {
   const ConvSpec from_state_;  // Of one.
   const int64_t h_step_;
   const int64_t gates_step_;
-  int64_t state_values_ = 0;  // Without the gaps between the eight arrays.
-  DevicePtr x_, gates_, state_gates_, h_, h_before_, c_, dy_, dh_, carry_;
+  int64_t state_values_ = 0;  // Without the gaps between the arrays.
+  DevicePtr x_, gates_, state_gates_, h_, h_before_, c_, dy_, dh_, carry_, held_dh_, held_carry_;
 };
 
 }  // namespace

@@ -92,7 +92,54 @@ struct ByteScaling {
   int64_t values() const { return samples * channels * positions; }
 };
 
-enum class Activation : uint8_t { kRelu, kTanh, kSigmoid };
+enum class Activation : uint8_t {
+  kRelu,
+  kTanh,
+  kSigmoid,
+  kGelu,
+  kSilu,
+  kRelu6,
+  kHardswish,
+  kHardsigmoid
+};
+
+// Whether the backward pass reads the function's argument. For the others it reads the result.
+inline constexpr bool SlopeNeedsInput(Activation kind) { return kind > Activation::kSigmoid; }
+
+// Takes [outer, length, inner] to [outer, length * factor, inner], by repeating each place or by
+// interpolating as PyTorch does without align_corners.
+struct StretchSpec {
+  // A new place has `share` of the second old one, and the rest of the first.
+  struct Taps {
+    int64_t first;
+    int64_t second;
+    float share;
+  };
+
+  int64_t outer = 1;
+  int64_t length = 1;
+  int64_t inner = 1;
+  int64_t factor = 1;
+  bool is_linear = false;
+
+  constexpr int64_t new_length() const { return length * factor; }
+  constexpr Taps TapsOf(int64_t place) const {
+    if (!is_linear) return {place / factor, place / factor, 0};
+    const int64_t halves = 2 * place + 1 > factor ? 2 * place + 1 - factor : 0;
+    const int64_t first = halves / (2 * factor);
+    return {first, first + 1 < length ? first + 1 : first,
+            static_cast<float>(halves % (2 * factor)) / static_cast<float>(2 * factor)};
+  }
+};
+
+// [samples, steps, width], from step `first_step` on, of sequences with int32 `lengths`.
+struct Ragged {
+  int64_t samples = 0;
+  int64_t steps = 0;
+  int64_t width = 0;
+  int64_t first_step = 0;
+  DevicePtr lengths;
+};
 
 // `x` is [batch, positions, channels]. BatchNorm has statistics for each channel, LayerNorm for
 // each of the batch * positions rows. `scale` and `shift` are [channels].
@@ -176,6 +223,7 @@ struct SequenceSpec {
   bool reverse = false;
   ConvSpec from_input;  // Of one step of one sample.
   ConvSpec from_state;
+  bool is_ragged = false;  // It has lengths. The states stand still beyond a sample's end.
 };
 
 // The arrays of a sequence, or their gradients. Gates are stacked as in PyTorch.
@@ -190,7 +238,8 @@ struct SequenceArrays {
   DevicePtr state_weights;
   DevicePtr input_bias;
   DevicePtr state_bias;
-  DevicePtr state;  // The back end's own, from the forward pass to the backward one.
+  DevicePtr state;    // The back end's own, from the forward pass to the backward one.
+  DevicePtr lengths;  // int32, if it is ragged.
 };
 
 // A loss or a metric of `prediction`, [rows, width].
@@ -212,6 +261,7 @@ struct Score {
   int64_t terms_per_sample = 1;  // The sum, and its gradient, are divided by this.
   DevicePtr prediction;
   DevicePtr target;
+  DevicePtr weights;  // Null, or a factor for each term. With 0 a real target may be NaN.
 };
 
 }  // namespace lockstep

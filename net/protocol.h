@@ -10,7 +10,7 @@
 namespace lockstep {
 
 // Raise it with any change to the messages or to the arithmetic that nodes must share.
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 
 // How much longer than for any other peer a node waits for its scheduler, so that another one can
 // take over.

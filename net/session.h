@@ -45,12 +45,16 @@ class Session {
  public:
   using Wire = std::function<void(Stamp, const Body&)>;
 
-  // At most `limit` messages await a receipt, or an earlier message.
-  explicit Session(size_t limit) : limit_(limit) {}
+  // At most `limit` messages await a receipt, or an earlier message. Receipts mostly ride on the
+  // answers, unless it `acknowledges_each`, so that the sender soon lets go of large messages.
+  explicit Session(size_t limit, bool acknowledges_each = false)
+      : limit_(limit), most_unreported_(acknowledges_each ? 0 : std::min<size_t>(64, limit / 4)) {}
+
+  bool has_room() const { return kept_.size() < limit_; }
 
   // Returns false, and sends nothing, if there is no room.
   bool Send(Body body, const Wire& wire) {
-    if (kept_.size() == limit_) return false;
+    if (!has_room()) return false;
     kept_.push_back(std::move(body));
     Put(confirmed_ + kept_.size(), kept_.back(), wire);
     return true;
@@ -74,13 +78,12 @@ class Session {
     } else if (stamp.number > received_ && stamp.number - received_ <= limit_) {
       early_.emplace(stamp.number, std::move(body));
     }
-    // Receipts mostly ride on the answers.
-    if (received_ - reported_ > std::min<size_t>(64, limit_ / 4)) Put(Stamp::kReceipt, {}, wire);
+    if (received_ - reported_ > most_unreported_) Put(Stamp::kReceipt, {}, wire);
     return due;
   }
 
   void Serialize(auto& snapshot) {
-    snapshot(limit_, kept_, confirmed_, early_, received_, reported_);
+    snapshot(limit_, most_unreported_, kept_, confirmed_, early_, received_, reported_);
   }
 
  private:
@@ -94,6 +97,7 @@ class Session {
   }
 
   size_t limit_;
+  size_t most_unreported_;
   std::deque<Body> kept_;  // From number confirmed_ + 1 on.
   uint64_t confirmed_ = 0;
   std::map<uint64_t, Body> early_;

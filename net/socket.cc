@@ -119,6 +119,7 @@ struct Socket::State {
         const SocketOptions& options)
       : listens(type == zmq::socket_type::router),
         queue_messages(options.queue_messages),
+        acknowledges_each(options.acknowledges_each),
         socket(network.context, type),
         events(network.context, zmq::socket_type::pair) {
     socket.set(option::linger, kLingerMilliseconds);
@@ -165,7 +166,7 @@ struct Socket::State {
   Peer& PeerNamed(std::string_view name) {
     auto entry = peers.find(name);
     if (entry == peers.end())
-      entry = peers.emplace(name, Peer{Session<Envelope>(queue_messages)}).first;
+      entry = peers.emplace(name, Peer{Session<Envelope>(queue_messages, acknowledges_each)}).first;
     return entry->second;
   }
 
@@ -216,6 +217,7 @@ struct Socket::State {
 
   const bool listens;
   const int queue_messages;
+  const bool acknowledges_each;
   zmq::socket_t socket;
   zmq::socket_t events;
   int port = 0;
@@ -267,7 +269,8 @@ absl::StatusOr<Socket> Socket::Connect(Network& network, const std::string& addr
       socket.set(option::plain_username, "lockstep");
       socket.set(option::plain_password, keys.password);
     }
-    socket.set(option::routing_id, NewToken().substr(0, 24));  // The same after a reconnection.
+    // The same after a reconnection.
+    socket.set(option::routing_id, options.name.empty() ? NewToken().substr(0, 24) : options.name);
     socket.connect("tcp://" + Endpoint(address, port));
     state->port = port;
     return Socket(std::move(state));
@@ -293,6 +296,11 @@ SendResult Socket::Send(std::string_view peer, const google::protobuf::MessageLi
     return has_room ? SendResult::kQueued : SendResult::kQueueFull;
   return MonotonicNow() > state.away_since + kTimeToReconnect ? SendResult::kPeerGone
                                                               : SendResult::kPeerAway;
+}
+
+bool Socket::HasRoomFor(std::string_view peer) const {
+  const auto known = state_->peers.find(peer);
+  return known != state_->peers.end() && known->second.session.has_room();
 }
 
 std::optional<Packet> Socket::Receive(google::protobuf::MessageLite& header) {

@@ -39,7 +39,9 @@ struct SocketOptions {
   int64_t max_frame_bytes = 16 << 20;  // A peer that sends more is disconnected.
   int queue_messages = 1000;           // For each peer, each way, until they are acknowledged.
   absl::Duration dead_link_timeout =
-      absl::InfiniteDuration();  // For data that is not acknowledged.
+      absl::InfiniteDuration();    // For data that is not acknowledged.
+  bool acknowledges_each = false;  // See Session.
+  std::string name;                // That a connecting socket calls by. Default: a random one.
 };
 
 struct Packet {
@@ -79,6 +81,9 @@ class Socket {
   // `peer` is empty on a connecting socket. The payload must not change until the peer has it.
   SendResult Send(std::string_view peer, const google::protobuf::MessageLite& header,
                   const Bytes& payload = {});
+
+  // On a listening socket: whether `peer` has called, and its queue is not full.
+  bool HasRoomFor(std::string_view peer) const;
 
   // The next message whose header parses, or nothing.
   std::optional<Packet> Receive(google::protobuf::MessageLite& header);

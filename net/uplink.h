@@ -44,6 +44,7 @@ class Uplink {
   absl::Duration UntilHeartbeat() const;
 
   void set_silence_timeout(absl::Duration timeout) { silence_timeout_ = timeout; }
+  absl::Duration silence_timeout() const { return silence_timeout_; }
   const std::string& address() const { return address_; }
   Socket& socket() { return socket_; }
 

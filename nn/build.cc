@@ -99,6 +99,28 @@ absl::StatusOr<int> AddWithOneInput(const proto::Layer& layer, int input, GraphB
       return AddActivation(Activation::kTanh, input, builder);
     case proto::Layer::kSigmoid:
       return AddActivation(Activation::kSigmoid, input, builder);
+    case proto::Layer::kGelu:
+      return AddActivation(Activation::kGelu, input, builder);
+    case proto::Layer::kSilu:
+      return AddActivation(Activation::kSilu, input, builder);
+    case proto::Layer::kRelu6:
+      return AddActivation(Activation::kRelu6, input, builder);
+    case proto::Layer::kHardswish:
+      return AddActivation(Activation::kHardswish, input, builder);
+    case proto::Layer::kHardsigmoid:
+      return AddActivation(Activation::kHardsigmoid, input, builder);
+    case proto::Layer::kSoftmax:
+      return AddSoftmax(layer.softmax(), input, builder);
+    case proto::Layer::kSlice:
+      return AddSlice(layer.slice(), input, builder);
+    case proto::Layer::kGroupNorm:
+      return AddGroupNorm(layer.group_norm(), input, builder);
+    case proto::Layer::kUpsample:
+      return AddUpsample(layer.upsample(), input, builder);
+    case proto::Layer::kTransposedConv:
+      return AddTransposedConv(layer.transposed_conv(), input, builder);
+    case proto::Layer::kParameter:
+      return AddParameter(layer.parameter(), builder);
     case proto::Layer::kReshape:
       return AddReshape({layer.reshape().shape().begin(), layer.reshape().shape().end()}, input,
                         builder);
@@ -117,21 +139,62 @@ absl::StatusOr<int> AddWithOneInput(const proto::Layer& layer, int input, GraphB
   }
 }
 
-absl::Status AddLayer(const proto::Layer& layer, GraphBuilder& builder) {
-  std::vector<int> inputs;
-  for (const std::string& name : layer.input()) {
-    ASSIGN_OR_RETURN(inputs.emplace_back(), builder.Find(name));
+class LayerAdder {
+ public:
+  LayerAdder(const ModelFile& file, GraphBuilder& builder) : file_(file), builder_(builder) {}
+
+  absl::Status AddAll(const std::vector<Located<proto::Layer>>& layers) {
+    for (const auto& [layer, line] : layers) {
+      Start(layer, line);
+      const absl::Status status = Add(layer, line);
+      if (status.ok()) continue;
+      // The innermost layer is the one to look at.
+      if (std::exchange(is_located_, true)) return status;
+      return InContext(absl::StrCat(file_.Where(line), ", layer ", layer.name()), status);
+    }
+    return absl::OkStatus();
   }
-  const bool joins = layer.has_add() || layer.has_concat();
-  if (joins != (inputs.size() > 1))
-    return BadInput("it takes ", joins ? "two inputs or more" : "one input", ", not ",
-                    inputs.size());
-  ASSIGN_OR_RETURN(const int output, layer.has_add() ? AddSum(inputs, builder)
-                                     : layer.has_concat()
-                                         ? AddConcat(layer.concat().axis(), inputs, builder)
-                                         : AddWithOneInput(layer, inputs[0], builder));
-  return builder.Publish(output);
-}
+
+ private:
+  void Start(const proto::Layer& layer, int line) {
+    builder_.StartLayer(
+        layer.name(),
+        std::string(proto::Layer::descriptor()->FindFieldByNumber(layer.type_case())->name()),
+        line);
+  }
+
+  absl::Status Add(const proto::Layer& layer, int line) {
+    std::vector<int> inputs;
+    for (const std::string& name : layer.input()) {
+      ASSIGN_OR_RETURN(inputs.emplace_back(), builder_.Find(name));
+    }
+    const bool joins = layer.has_add() || layer.has_multiply() || layer.has_concat();
+    if (joins != (inputs.size() > 1) && !layer.has_cell())
+      return BadInput("it takes ", joins ? "two inputs or more" : "one input", ", not ",
+                      inputs.size());
+    ASSIGN_OR_RETURN(const int output,
+                     layer.has_add()        ? AddSum(inputs, builder_)
+                     : layer.has_multiply() ? AddProduct(inputs, builder_)
+                     : layer.has_concat()   ? AddConcat(layer.concat().axis(), inputs, builder_)
+                     : layer.has_cell()     ? AddCell(layer, line, inputs[0])
+                                            : AddWithOneInput(layer, inputs[0], builder_));
+    return builder_.Publish(output);
+  }
+
+  absl::StatusOr<int> AddCell(const proto::Layer& layer, int line, int input) {
+    const ModelFile::CellBlock& block = file_.cells.at(layer.name());
+    const auto add_block = [&]() -> absl::StatusOr<int> {
+      RETURN_IF_ERROR(AddAll(block.layers));
+      Start(layer, line);
+      return builder_.Find(block.output);
+    };
+    return AddUserCell(layer.cell(), input, add_block, builder_);
+  }
+
+  const ModelFile& file_;
+  GraphBuilder& builder_;
+  bool is_located_ = false;
+};
 
 absl::Status AddScoreOf(const Model::Score& score, const Model::Score& loss,
                         const BuildOptions& options, GraphBuilder& builder) {
@@ -147,20 +210,35 @@ absl::Status AddScoreOf(const Model::Score& score, const Model::Score& loss,
   return AddScore(score, loss, prediction, *builder.Find(score.target()), builder);
 }
 
+absl::Status CheckFrozen(const std::vector<std::string>& prefixes, const Graph& graph) {
+  if (prefixes.empty()) return absl::OkStatus();
+  std::vector<std::string> layers;
+  for (const Node& node : graph.nodes) {
+    if (!node.tensors.empty() && !node.outputs.empty() &&
+        std::ranges::count(layers, node.name) == 0)
+      layers.push_back(node.name);
+  }
+  for (const std::string& prefix : prefixes) {
+    if (std::ranges::none_of(graph.tensors, [&](const proto::TensorSpec& tensor) {
+          return tensor.is_frozen() && tensor.name().starts_with(prefix);
+        }))
+      return BadInput("--freeze: no tensor's name begins with ", Quoted(prefix),
+                      Suggestion(prefix, layers));
+  }
+  const auto is_trained = [](const proto::TensorSpec& tensor) {
+    return tensor.kind() >= proto::TensorSpec::WEIGHT && !tensor.is_frozen();
+  };
+  if (std::ranges::any_of(graph.tensors, is_trained)) return absl::OkStatus();
+  return BadInput("--freeze leaves no weight to train");
+}
+
 }  // namespace
 
 absl::StatusOr<Graph> BuildGraph(const ModelFile& file, const BuildOptions& options) {
-  GraphBuilder builder;
+  GraphBuilder builder(options.frozen);
   for (const auto& [input, line] : file.inputs)
     RETURN_IF_ERROR(InContext(file.Where(line), AddInput(input, options, builder)));
-  for (const auto& [layer, line] : file.layers) {
-    builder.StartLayer(
-        layer.name(),
-        std::string(proto::Layer::descriptor()->FindFieldByNumber(layer.type_case())->name()),
-        line);
-    RETURN_IF_ERROR(InContext(absl::StrCat(file.Where(line), ", layer ", layer.name()),
-                              AddLayer(layer, builder)));
-  }
+  RETURN_IF_ERROR(LayerAdder(file, builder).AddAll(file.layers));
   std::vector<int> outputs;
   for (const auto& [name, line] : file.outputs) {
     builder.StartLayer(name, "output", line);
@@ -179,6 +257,7 @@ absl::StatusOr<Graph> BuildGraph(const ModelFile& file, const BuildOptions& opti
   graph.name = file.name;
   graph.outputs = std::move(outputs);
   RETURN_IF_ERROR(FinishGraph(file, options.scores, graph));
+  RETURN_IF_ERROR(CheckFrozen(options.frozen, graph));
   return graph;
 }
 

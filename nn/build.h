@@ -17,6 +17,7 @@ struct BuildOptions {
   // fits.
   bool invent_missing = false;
   bool scores = true;  // False leaves out the loss and the metrics, and so needs no labels.
+  std::vector<std::string> frozen;  // The prefixes of --freeze.
 };
 
 // Infers every shape. An error names the line, the layer, and the expected and the found shape.

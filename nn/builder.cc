@@ -9,8 +9,6 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t kMaxNodes = 200'000;
-
 absl::Status CheckSize(std::string_view what, const Shape& shape) {
   if (CheckedNumValues(shape, GraphBuilder::kMaxValues).value_or(0) > 0) return absl::OkStatus();
   return BadInput(what, " would have the shape ", ShapeText(shape), "; it must have from 1 to ",
@@ -21,6 +19,25 @@ absl::Status CheckSize(std::string_view what, const Shape& shape) {
 
 void GraphBuilder::StartLayer(std::string name, std::string type, int line) {
   current_ = {.name = std::move(name), .type = std::move(type), .line = line};
+}
+
+void GraphBuilder::BeginStep(int64_t step) { step_ = step; }
+
+void GraphBuilder::EndStep() {
+  for (const std::string& name : std::exchange(names_of_step_, {})) names_.erase(name);
+  step_.reset();
+}
+
+absl::StatusOr<int> GraphBuilder::AddWeights(int target, std::function<float(double)> weigh,
+                                             bool of_loss) {
+  const Value like = value(target);
+  if (std::ranges::count(graph_.inputs, target, &GraphInput::value) == 0)
+    return BadInput(Quoted(like.name), " must be an array of the data, to be ignored or weighed");
+  const int id = static_cast<int>(graph_.values.size());
+  graph_.values.push_back(like);
+  graph_.inputs.push_back(
+      {.name = like.name, .value = id, .weigh = std::move(weigh), .weighs_loss = of_loss});
+  return id;
 }
 
 int GraphBuilder::AddInput(const std::string& name, Shape shape) {
@@ -35,6 +52,7 @@ absl::Status GraphBuilder::Publish(int value, std::string_view ending) {
   const std::string name = absl::StrCat(current_.name, ending);
   if (absent_.contains(name) || !names_.emplace(name, value).second)
     return BadInput("the name ", Quoted(name), " is taken");
+  if (step_) names_of_step_.push_back(name);
   if (graph_.values[value].name == current_.name) graph_.values[value].name = name;
   return absl::OkStatus();
 }
@@ -53,8 +71,14 @@ absl::StatusOr<int> GraphBuilder::AddTensor(std::string_view ending, const Shape
                                             proto::TensorSpec spec) {
   spec.set_name(absl::StrCat(current_.name, ".", ending));
   if (spec.kind() != proto::TensorSpec::TABLE) RETURN_IF_ERROR(CheckSize(spec.name(), shape));
-  if (!tensor_names_.insert(spec.name()).second)
+  if (const auto [known, is_new] = tensor_ids_.emplace(spec.name(), graph_.tensors.size());
+      !is_new) {
+    if (step_ > 0) return known->second;
     return BadInput("another layer has the tensor ", Quoted(spec.name()));
+  }
+  for (const std::string& prefix : frozen_) {
+    if (spec.name().starts_with(prefix)) spec.set_is_frozen(true);
+  }
   spec.mutable_shape()->Assign(shape.begin(), shape.end());
   if (!spec.has_kind()) spec.set_kind(proto::TensorSpec::WEIGHT);
   *graph_.tensors.Add() = std::move(spec);
@@ -69,7 +93,7 @@ absl::StatusOr<int> GraphBuilder::AddUniformWeight(std::string_view ending, cons
 }
 
 absl::StatusOr<int> GraphBuilder::AddMetric(proto::TensorSpec spec) {
-  if (!tensor_names_.insert(spec.name()).second)
+  if (!tensor_ids_.emplace(spec.name(), graph_.tensors.size()).second)
     return BadInput("the model has the metric ", spec.name(), " already");
   spec.set_kind(proto::TensorSpec::METRIC);
   *graph_.tensors.Add() = std::move(spec);
@@ -80,12 +104,12 @@ absl::StatusOr<std::vector<int>> GraphBuilder::AddNode(std::shared_ptr<const Lay
                                                        std::vector<int> inputs,
                                                        std::vector<int> tensors,
                                                        std::vector<Value> outputs) {
-  if (graph_.nodes.size() == kMaxNodes)
+  if (std::ssize(graph_.nodes) == kMaxNodes)
     return BadInput("the model has more than ", kMaxNodes, " operations");
   Node node = current_;
-  const bool needs_gradient = !tensors.empty() || std::ranges::any_of(inputs, [&](int id) {
-    return graph_.values[id].needs_gradient;
-  });
+  const bool needs_gradient =
+      std::ranges::any_of(tensors, [&](int id) { return !graph_.tensors[id].is_frozen(); }) ||
+      std::ranges::any_of(inputs, [&](int id) { return graph_.values[id].needs_gradient; });
   for (Value& output : outputs) {
     RETURN_IF_ERROR(CheckSize("its output", output.shape));
     output.name = current_.name;
@@ -109,11 +133,13 @@ absl::StatusOr<int> GraphBuilder::AddNodeWithOutput(std::shared_ptr<const Layer>
   return outputs[0];
 }
 
-absl::Status GraphBuilder::UseAsIndices(int value, int64_t limit, std::string meaning) {
+absl::Status GraphBuilder::UseAsIndices(int value, int64_t limit, std::string meaning,
+                                        std::optional<double> ignored) {
   const auto input = std::ranges::find(graph_.inputs, value, &GraphInput::value);
   if (input == graph_.inputs.end())
     return BadInput(Quoted(graph_.values[value].name),
                     " must be an array of the data, with whole numbers");
+  input->ignored = input->index_limit == 0 || input->ignored == ignored ? ignored : std::nullopt;
   if (input->index_limit == 0 || limit < input->index_limit) {
     input->index_limit = limit;
     input->index_meaning = std::move(meaning);
@@ -124,6 +150,13 @@ absl::Status GraphBuilder::UseAsIndices(int value, int64_t limit, std::string me
 absl::Status CheckRange(std::string_view what, int64_t value, int64_t lowest, int64_t highest) {
   if (value >= lowest && value <= highest) return absl::OkStatus();
   return BadInput(what, " must be from ", lowest, " to ", highest, ", not ", value);
+}
+
+absl::StatusOr<int> AxisOf(const Value& value, int64_t axis) {
+  const int64_t rank = std::ssize(value.shape);
+  if (axis >= -rank && axis < rank) return static_cast<int>(axis < 0 ? axis + rank : axis);
+  return BadInput(Quoted(value.name), " has the shape ", ShapeText(value.shape),
+                  ", and so no axis ", axis);
 }
 
 absl::Status ShapeError(const Value& value, std::string_view expected) {

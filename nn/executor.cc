@@ -4,12 +4,18 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 
 namespace lockstep {
 namespace {
 
 bool IsTable(const Graph& graph, int tensor) {
   return graph.tensors[tensor].kind() == proto::TensorSpec::TABLE;
+}
+
+// Whether its sums are wanted in the array.
+bool IsSummed(const Graph& graph, int tensor) {
+  return !graph.tensors[tensor].is_frozen() && !IsTable(graph, tensor);
 }
 
 int64_t PieceSamples(const Graph& graph) {
@@ -47,6 +53,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Make(const Graph& graph, Dev
                                                          Options options) {
   std::unique_ptr<Executor> executor(new Executor(graph, device, std::move(options)));
   RETURN_IF_ERROR(executor->AllocateAll());
+  RETURN_IF_ERROR(executor->PlanSums());
   return executor;
 }
 
@@ -74,12 +81,55 @@ absl::Status Executor::AllocateAll() {
     Lookup& lookup = lookups_.emplace_back(node.tensors[0], input - graph_.inputs.begin(),
                                            graph_.values[node.outputs[0]].size());
     ASSIGN_OR_RETURN(lookup.rows, Allocate(lookup.values_per_sample * options_.max_batch));
+    if (graph_.tensors[lookup.tensor].is_frozen()) continue;
     ASSIGN_OR_RETURN(lookup.gradients, Allocate(lookup.values_per_sample * options_.max_batch));
   }
-  if (piece_samples_ < options_.max_batch && !options_.tensor_ranges.empty()) {
-    ASSIGN_OR_RETURN(piece_sums_, Allocate(options_.tensor_ranges.back().end));
-  }
   return absl::OkStatus();
+}
+
+absl::Status Executor::PlanSums() {
+  sum_plans_.resize(graph_.nodes.size());
+  std::map<int, size_t> last_writers;
+  int64_t end_of_sums = 0;
+  int64_t end_of_weights = 0;  // That the nodes so far write, and so will write after the next.
+  int64_t most_unwanted = 0;
+  bool has_adds = piece_samples_ < options_.max_batch;
+  for (size_t n = 0; n < graph_.nodes.size(); ++n) {
+    if (!plan_.nodes[n].runs_backward || node_lookups_[n] >= 0) continue;
+    const int64_t unfinished = end_of_weights;
+    int64_t unwanted = 0;
+    for (const int id : graph_.nodes[n].tensors) {
+      const Range range = options_.tensor_ranges[id];
+      if (!IsSummed(graph_, id)) {
+        unwanted += RoundUp(range.size(), kArrayAlignValues);
+        continue;
+      }
+      if (last_writers.contains(id)) has_adds = sum_plans_[last_writers[id]].adds = true;
+      last_writers[id] = n;
+      end_of_sums = std::max(end_of_sums, range.end);
+      if (graph_.tensors[id].kind() != proto::TensorSpec::WEIGHT) continue;
+      int64_t& begin = sum_plans_[n].completes_from;
+      begin = std::min(begin, std::max(range.begin, unfinished));
+      end_of_weights = std::max(end_of_weights, range.end);
+    }
+    most_unwanted = std::max(most_unwanted, unwanted);
+    passes_[n].is_frozen =
+        std::ranges::none_of(graph_.nodes[n].tensors, std::bind_front(IsSummed, std::cref(graph_)));
+  }
+  ASSIGN_OR_RETURN(piece_sums_, Allocate(has_adds ? end_of_sums : 0));
+  ASSIGN_OR_RETURN(unwanted_sums_, Allocate(most_unwanted));
+  return absl::OkStatus();
+}
+
+void Executor::PlaceSums(const Node& node, DevicePtr sums, Pass& pass) const {
+  pass.tensor_sums.clear();
+  int64_t unwanted = 0;
+  for (const int id : node.tensors) {
+    const Range range = options_.tensor_ranges[id];
+    const bool is_summed = IsSummed(graph_, id);
+    pass.tensor_sums.push_back(is_summed ? sums + range.begin : unwanted_sums_ + unwanted);
+    if (!is_summed) unwanted += RoundUp(range.size(), kArrayAlignValues);
+  }
 }
 
 absl::Status Executor::Train(const Batch& batch, DevicePtr tensors, DevicePtr sums,
@@ -128,7 +178,7 @@ absl::Status Executor::Forward(const Batch& batch, Range piece, bool training, D
     int64_t end = 0;
     for (const int id : node.tensors) {
       pass.tensors.push_back(tensors + options_.tensor_ranges[id].begin);
-      end = std::max(end, options_.tensor_ranges[id].end);
+      if (IsSummed(graph_, id)) end = std::max(end, options_.tensor_ranges[id].end);
     }
     if (node_lookups_[n] >= 0) {
       const Lookup& lookup = lookups_[node_lookups_[n]];
@@ -157,12 +207,8 @@ absl::Status Executor::Backward(bool training, DevicePtr sums, bool accumulate,
       pass.output_gradients.push_back(BufferAt(buffer));
     for (const int buffer : step.input_gradients)
       pass.input_gradients.push_back(training ? BufferAt(buffer) : DevicePtr());
-    if (node_lookups_[n] < 0) {
-      pass.tensor_sums.clear();
-      for (const int id : node.tensors)
-        pass.tensor_sums.push_back((accumulate ? piece_sums_ : sums) +
-                                   options_.tensor_ranges[id].begin);
-    }
+    const bool adds = accumulate || sum_plans_[n].adds;
+    if (node_lookups_[n] < 0) PlaceSums(node, adds ? piece_sums_ : sums, pass);
     node.layer->Backward(pass);
 
     for (size_t i = 0; training && i < node.inputs.size(); ++i) {
@@ -171,17 +217,14 @@ absl::Status Executor::Backward(bool training, DevicePtr sums, bool accumulate,
         kernels.Add(pass.batch * graph_.values[node.inputs[i]].size(), total,
                     pass.input_gradients[i], total);
     }
-    int64_t first_weight = INT64_MAX;
     for (const int id : node.tensors) {
       const Range range = options_.tensor_ranges[id];
-      if (accumulate && !range.empty())
+      if (adds && IsSummed(graph_, id))
         kernels.Add(range.size(), sums + range.begin, piece_sums_ + range.begin,
                     sums + range.begin);
-      if (graph_.tensors[id].kind() == proto::TensorSpec::WEIGHT)
-        first_weight = std::min(first_weight, range.begin);
     }
-    if (listener != nullptr && first_weight != INT64_MAX)
-      RETURN_IF_ERROR(listener->SumsComplete(first_weight));
+    if (listener != nullptr && sum_plans_[n].completes_from != INT64_MAX)
+      RETURN_IF_ERROR(listener->SumsComplete(sum_plans_[n].completes_from));
   }
   return absl::OkStatus();
 }

@@ -36,7 +36,7 @@ class Executor {
     int input = 0;  // The graph's input that holds the ids.
     int64_t values_per_sample = 0;
     DevicePtr rows;
-    DevicePtr gradients;
+    DevicePtr gradients;  // Null for a frozen table.
   };
 
   // Lets a worker overlap its traffic with a pass. An error ends the pass.
@@ -63,15 +63,23 @@ class Executor {
                         const std::vector<DevicePtr>& outputs = {});
 
  private:
+  // What becomes of a node's sums.
+  struct SumPlan {
+    bool adds = false;                   // A later node has written the same tensors'.
+    int64_t completes_from = INT64_MAX;  // Where the part of the array begins that is then done.
+  };
+
   Executor(const Graph& graph, Device& device, Options options);
 
   absl::StatusOr<DevicePtr> Allocate(int64_t values);
   absl::Status AllocateAll();
+  absl::Status PlanSums();
   absl::Status Run(const Batch& batch, bool training, DevicePtr tensors, DevicePtr sums,
                    Listener& listener, const std::vector<DevicePtr>& outputs);
   absl::Status Forward(const Batch& batch, Range piece, bool training, DevicePtr tensors,
                        Listener& listener);
   absl::Status Backward(bool training, DevicePtr sums, bool accumulate, Listener* listener);
+  void PlaceSums(const Node& node, DevicePtr sums, Pass& pass) const;
   DevicePtr BufferAt(int buffer) const {
     return buffer == MemoryPlan::kNone ? DevicePtr() : buffers_[buffer];
   }
@@ -85,9 +93,11 @@ class Executor {
   std::vector<DevicePtr> buffers_;
   std::vector<DevicePtr> values_;
   std::vector<Lookup> lookups_;
-  std::vector<int> node_lookups_;  // For each node, or -1.
-  std::vector<Pass> passes_;       // One for each node.
-  DevicePtr piece_sums_;           // Of the pieces after the first, to be added.
+  std::vector<int> node_lookups_;   // For each node, or -1.
+  std::vector<Pass> passes_;        // One for each node.
+  std::vector<SumPlan> sum_plans_;  // Likewise.
+  DevicePtr piece_sums_;     // Of the pieces after the first, or a cell's steps, to be added.
+  DevicePtr unwanted_sums_;  // Of frozen tensors.
 };
 
 }  // namespace lockstep

@@ -41,14 +41,14 @@ const Field* TypeOf(const proto::Layer& layer) {
   return proto::Layer::descriptor()->FindFieldByNumber(layer.type_case());
 }
 
-absl::Status SetOption(const std::string& name, double value, proto::Layer& layer) {
-  google::protobuf::Message& options =
-      *proto::Layer::GetReflection()->MutableMessage(&layer, TypeOf(layer));
+absl::Status SetOption(const std::string& name, double value, std::string_view type,
+                       google::protobuf::Message& options) {
   const auto& access = *options.GetReflection();
   std::vector<std::string> numeric;
   for (int i = 0; i < options.GetDescriptor()->field_count(); ++i) {
     const Field* field = options.GetDescriptor()->field(i);
-    if (field->cpp_type() == Field::CPPTYPE_STRING || field->cpp_type() == Field::CPPTYPE_ENUM)
+    if (field->cpp_type() == Field::CPPTYPE_STRING || field->cpp_type() == Field::CPPTYPE_ENUM ||
+        field->cpp_type() == Field::CPPTYPE_MESSAGE)
       continue;
     numeric.emplace_back(field->name());
     if (field->name() != name) continue;
@@ -65,12 +65,28 @@ absl::Status SetOption(const std::string& name, double value, proto::Layer& laye
     }
     return absl::OkStatus();
   }
-  return BadInput(TypeOf(layer)->name(), " has no number ", Quoted(name), " to set",
-                  Suggestion(name, numeric));
+  return BadInput(type, " has no number ", Quoted(name), " to set", Suggestion(name, numeric));
+}
+
+absl::Status SetOptions(const google::protobuf::RepeatedPtrField<std::string>& assignments,
+                        const Variables& variables, std::string_view type,
+                        google::protobuf::Message& options) {
+  for (const std::string& assignment : assignments) {
+    ASSIGN_OR_RETURN(const auto setting, EvaluateAssignment(assignment, variables));
+    RETURN_IF_ERROR(SetOption(setting.first, setting.second, type, options));
+  }
+  return absl::OkStatus();
+}
+
+// Their state belongs to a batch or to a whole sequence, or they read the data.
+bool CannotBeInCell(const proto::Layer& layer) {
+  return layer.has_batch_norm() || layer.has_embedding() || layer.has_lstm() || layer.has_gru() ||
+         layer.has_conv_lstm() || layer.has_cell();
 }
 
 template <typename Options>
 void ResolveStates(const Scope& scope, Options& options) {
+  if (options.has_lengths()) options.set_lengths(scope.Resolve(options.lengths()));
   if (options.has_h0()) options.set_h0(scope.Resolve(options.h0()));
   if (options.has_c0()) options.set_c0(scope.Resolve(options.c0()));
 }
@@ -143,69 +159,107 @@ class Expander {
   }
 
   absl::Status Emit(proto::Layer layer, int line, const Scope& scope) {
-    for (const std::string& assignment : layer.set()) {
-      ASSIGN_OR_RETURN(const auto setting, EvaluateAssignment(assignment, scope.variables));
-      RETURN_IF_ERROR(SetOption(setting.first, setting.second, layer));
-    }
+    if (layers_ != &file_.layers && CannotBeInCell(layer))
+      return BadInput("a cell's block cannot have a layer of the type ", TypeOf(layer)->name());
+    RETURN_IF_ERROR(
+        layer.has_cell()
+            ? ExpandCell(layer, scope)
+            : SetOptions(layer.set(), scope.variables, TypeOf(layer)->name(),
+                         *proto::Layer::GetReflection()->MutableMessage(&layer, TypeOf(layer))));
     layer.clear_set();
     layer.clear_when();
     if (layer.has_lstm()) ResolveStates(scope, *layer.mutable_lstm());
     if (layer.has_gru()) ResolveStates(scope, *layer.mutable_gru());
     if (layer.has_conv_lstm()) ResolveStates(scope, *layer.mutable_conv_lstm());
-    file_.layers.push_back({std::move(layer), line});
+    layers_->push_back({std::move(layer), line});
     return absl::OkStatus();
+  }
+
+  // The scope of a block that `layer` uses, with its variables and its further inputs.
+  static absl::StatusOr<Scope> ScopeFor(const proto::Layer& layer, const Scope& outer) {
+    Scope scope = {.variables = outer.variables, .depth = outer.depth + 1};
+    for (const std::string& assignment : layer.set()) {
+      ASSIGN_OR_RETURN(const auto setting, EvaluateAssignment(assignment, outer.variables));
+      scope.variables[setting.first] = setting.second;
+    }
+    for (int i = 1; i < layer.input_size(); ++i)
+      scope.names[absl::StrCat("input", i + 1)] = layer.input(i);
+    return scope;
+  }
+
+  absl::Status ExpandBlock(const std::string& name, const std::string& input, Scope& scope) {
+    const auto block = std::ranges::find(model_.block(), name, &proto::Model::Block::name);
+    if (block == model_.block().end()) {
+      std::vector<std::string> names;
+      for (const proto::Model::Block& each : model_.block()) names.push_back(each.name());
+      return BadInput("there is no block ", Quoted(name), Suggestion(name, names));
+    }
+    if (block->layer().empty()) return BadInput("the block ", Quoted(name), " has no layers");
+    if (scope.depth > kMaxBlockDepth)
+      return BadInput("blocks nest deeper than ", kMaxBlockDepth, "; does ", Quoted(name),
+                      " use itself?");
+    scope.last = scope.names["input"] = input;
+    return ExpandAll(block->layer(),
+                     lines_.Inside("block", static_cast<int>(block - model_.block().begin())),
+                     scope);
   }
 
   // Returns the last copy's result.
   absl::StatusOr<std::string> ExpandUse(const proto::Layer& layer, const std::string& name,
                                         const Scope& outer) {
     const proto::Layer::Use& use = layer.use();
-    const auto block = std::ranges::find(model_.block(), use.block(), &proto::Model::Block::name);
-    if (block == model_.block().end()) {
-      std::vector<std::string> names;
-      for (const proto::Model::Block& each : model_.block()) names.push_back(each.name());
-      return BadInput("there is no block ", Quoted(use.block()), Suggestion(use.block(), names));
-    }
-    if (block->layer().empty())
-      return BadInput("the block ", Quoted(use.block()), " has no layers");
-    if (outer.depth == kMaxBlockDepth)
-      return BadInput("blocks nest deeper than ", kMaxBlockDepth, "; does ", Quoted(use.block()),
-                      " use itself?");
     if (use.has_repeat() && use.repeat() < 1)
       return BadInput("repeat must be at least 1, not ", use.repeat());
-    Variables variables = outer.variables;
-    for (const std::string& assignment : layer.set()) {
-      ASSIGN_OR_RETURN(const auto setting, EvaluateAssignment(assignment, outer.variables));
-      variables[setting.first] = setting.second;
-    }
+    ASSIGN_OR_RETURN(const Scope fresh, ScopeFor(layer, outer));
     const std::string prefix =
         use.has_prefix() ? use.prefix() : name + (use.has_repeat() ? ".{index}." : ".");
     std::string result = layer.input(0);
     for (int64_t index = 0; index < std::max<int64_t>(1, use.repeat()); ++index) {
-      Scope scope = {.variables = variables,
-                     .names = {{"input", result}},
-                     .last = result,
-                     .depth = outer.depth + 1};
+      Scope scope = fresh;
       scope.prefix =
           outer.prefix + absl::StrReplaceAll(prefix, {{"{index}", absl::StrCat(index)},
                                                       {"{number}", absl::StrCat(index + 1)}});
-      for (int i = 1; i < layer.input_size(); ++i)
-        scope.names[absl::StrCat("input", i + 1)] = layer.input(i);
       if (use.has_repeat()) {
         scope.variables["index"] = static_cast<double>(index);
         scope.variables["first"] = index == 0 ? 1 : 0;
       }
-      RETURN_IF_ERROR(ExpandAll(
-          block->layer(), lines_.Inside("block", static_cast<int>(block - model_.block().begin())),
-          scope));
+      RETURN_IF_ERROR(ExpandBlock(use.block(), result, scope));
       result = scope.last;
     }
     return result;
   }
 
+  // `layer` has its full name.
+  absl::Status ExpandCell(proto::Layer& layer, const Scope& outer) {
+    proto::Layer::Cell& cell = *layer.mutable_cell();
+    if (cell.state().empty()) return BadInput("a cell needs a state");
+    if (cell.has_lengths()) cell.set_lengths(outer.Resolve(cell.lengths()));
+    ASSIGN_OR_RETURN(Scope scope, ScopeFor(layer, outer));
+    scope.prefix = layer.name() + ".";
+    for (proto::Layer::Cell::State& state : *cell.mutable_state()) {
+      RETURN_IF_ERROR(CheckName(state.name()));
+      if (!state.has_next())
+        return BadInput("the state ", Quoted(state.name()),
+                        " needs `next`, the layer that gives its new value");
+      RETURN_IF_ERROR(SetOptions(state.set(), scope.variables, "a state", state));
+      state.clear_set();
+      if (state.has_initial()) state.set_initial(outer.Resolve(state.initial()));
+      scope.names[state.name()] = scope.prefix + state.name();
+    }
+    ModelFile::CellBlock& block = file_.cells[layer.name()];
+    layers_ = &block.layers;
+    RETURN_IF_ERROR(ExpandBlock(cell.block(), scope.prefix + "input", scope));
+    layers_ = &file_.layers;
+    block.output = scope.last;
+    for (proto::Layer::Cell::State& state : *cell.mutable_state())
+      state.set_next(scope.Resolve(state.next()));
+    return absl::OkStatus();
+  }
+
   const proto::Model& model_;
   const LineFinder& lines_;
   ModelFile& file_;
+  std::vector<Located<proto::Layer>>* layers_ = &file_.layers;  // Or those of a cell.
   int expanded_ = 0;
   size_t expanded_bytes_ = 0;
   bool located_ = false;
@@ -243,6 +297,10 @@ absl::Status Expand(const proto::Model& model, const LineFinder& lines, const Va
                     : &score == &loss ? file.outputs[0].message
                                       : loss.input());
     score.set_target(score.has_target() ? scope.Resolve(score.target()) : loss.target());
+    if (loss.has_axis() && !score.has_axis() && score.input() == loss.input())
+      score.set_axis(loss.axis());
+    if (loss.has_ignore() && !score.has_ignore() && score.target() == loss.target())
+      score.set_ignore(loss.ignore());
   }
   return absl::OkStatus();
 }

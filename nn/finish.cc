@@ -25,12 +25,16 @@ absl::Status CheckWeightsReachLoss(const ModelFile& file, const Graph& graph) {
   std::vector<bool> wanted(graph.values.size());
   const std::vector<bool> trained =
       NodesLeadingTo(graph, wanted, [](const Node& node) { return node.is_loss(); });
-  bool any_weights = false;
+  // Of the steps of a cell, one is enough.
+  std::vector<bool> is_trained(graph.tensors.size());
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    const Node& node = graph.nodes[i];
+    for (const int id : graph.nodes[i].tensors) is_trained[id] = is_trained[id] || trained[i];
+  }
+  bool any_weights = false;
+  for (const Node& node : graph.nodes) {
     if (node.outputs.empty() || node.tensors.empty()) continue;
     any_weights = true;
-    if (!trained[i])
+    if (!is_trained[node.tensors[0]])
       return BadInput(file.Where(node.line), ", layer ", node.name,
                       ": its output does not lead to the loss, so it could not be trained");
   }
@@ -73,7 +77,10 @@ void DropUnused(Graph& graph) {
 void SortTensors(Graph& graph) {
   std::vector<int> order(graph.tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int id) { return graph.tensors[id].kind(); });
+  std::ranges::stable_sort(order, {}, [&](int id) {
+    const proto::TensorSpec& tensor = graph.tensors[id];
+    return std::tuple(tensor.kind() == proto::TensorSpec::TABLE, tensor.is_frozen(), tensor.kind());
+  });
   std::vector<int> new_ids(order.size());
   decltype(graph.tensors) sorted;
   for (const int id : order) {

@@ -2,7 +2,9 @@
 
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,7 +47,12 @@ struct GraphInput {
   int value = 0;
   // If positive, the values are whole numbers below this, and the device gets them as int32.
   int64_t index_limit = 0;
-  std::string index_meaning;  // What the limit counts, such as "classes".
+  std::string index_meaning;      // What the limit counts, such as "classes".
+  std::optional<double> ignored;  // An index that may lie past the limit. The device gets 0 then.
+  // If set, the device gets the weight that this gives each value, in its place. Weights are from 0
+  // to 1.
+  std::function<float(double)> weigh;
+  bool weighs_loss = false;
 };
 
 struct Graph {
@@ -53,8 +60,9 @@ struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;  // In the order in which they run. Losses and metrics have no output.
   std::vector<GraphInput> inputs;
-  std::vector<int> outputs;                                       // Row-major values.
-  google::protobuf::RepeatedPtrField<proto::TensorSpec> tensors;  // Sorted by kind, the loss first.
+  std::vector<int> outputs;  // Row-major values.
+  // In the order that Layout needs, the loss first. The steps of a user's cell share theirs.
+  google::protobuf::RepeatedPtrField<proto::TensorSpec> tensors;
 };
 
 }  // namespace lockstep

@@ -25,6 +25,7 @@ struct Pass {
   // What the servers get for each tensor, summed over the samples: a weight's gradient, a statistic
   // or a metric.
   std::vector<DevicePtr> tensor_sums;
+  bool is_frozen = false;  // All of its tensors are, so it may leave those sums out.
 };
 
 // One operation of a graph. It holds sizes and no memory, so one layer serves any number of

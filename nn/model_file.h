@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,6 +21,12 @@ struct Located {
 };
 
 struct ModelFile {
+  // The layers that a user's cell runs in each step.
+  struct CellBlock {
+    std::vector<Located<proto::Layer>> layers;
+    std::string output;
+  };
+
   // "lenet.model line 7"
   std::string Where(int line) const { return absl::StrCat(path, " line ", line); }
 
@@ -28,6 +35,7 @@ struct ModelFile {
   std::vector<Located<proto::Model::Input>> inputs;
   // Each has a unique name and its inputs' full names. None has `set`, `when` or `use`.
   std::vector<Located<proto::Layer>> layers;
+  std::map<std::string, CellBlock> cells;  // By the name of the layer.
   std::vector<Located<std::string>> outputs;
   // The loss, then the metrics, each with its input filled in.
   std::vector<Located<proto::Model::Score>> scores;

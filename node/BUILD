@@ -28,6 +28,7 @@ cc_library(
         "//job",
         "//job:environment",
         "//net",
+        "//protocol:cargo",
         "//protocol:outcome",
         "@conda//:glog",
     ],

@@ -3,17 +3,76 @@
 #include <glog/logging.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/host.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "job/job.h"
+#include "net/address.h"
+#include "protocol/cargo.h"
 
 namespace lockstep {
 
-absl::StatusOr<Uplink> ConnectToScheduler(Network& network, const NodeOptions& options) {
-  return Uplink::Connect(network, Uplink::Head::kScheduler, options.scheduler_host,
-                         options.scheduler_port, StartTimeout(options.job),
-                         NodeTimeout(options.job));
+absl::StatusOr<SchedulerLink> SchedulerLink::Connect(Network& network, const NodeOptions& options) {
+  ASSIGN_OR_RETURN(
+      Uplink uplink,
+      Uplink::Connect(network, Uplink::Head::kScheduler, options.scheduler_host,
+                      options.scheduler_port, StartTimeout(options.job), NodeTimeout(options.job)));
+  return SchedulerLink(network, std::move(uplink));
+}
+
+bool SchedulerLink::Send(proto::Control message, const Bytes& payload) {
+  if (!IsCargo(message)) return uplink_.Send(std::move(message));
+  // Without the connection, this node has reported a failure.
+  return !cargo_ || cargo_->Send("", message, payload) == SendResult::kQueued;
+}
+
+std::optional<Bytes> SchedulerLink::Receive(proto::Control& message) {
+  while (uplink_.Receive(message)) {
+    if (!message.has_cargo_port()) return Bytes();
+    ConnectCargo(message.cargo_port());
+  }
+  const std::optional<Packet> packet = cargo_ ? cargo_->Receive(message) : std::nullopt;
+  return packet ? std::optional(packet->payload) : std::nullopt;
+}
+
+void SchedulerLink::ConnectCargo(const proto::CargoPort& where) {
+  absl::StatusOr<Socket> socket = Socket::Connect(
+      network_, uplink_.address(), where.port(), {.acknowledges_each = true, .name = where.name()});
+  if (!socket.ok()) {
+    ReportFailure(socket.status());
+    return;
+  }
+  cargo_ = *std::move(socket);
+  cargo_begun_at_ = MonotonicNow();
+  cargo_->Send("", proto::Control());  // A listener can only answer.
+}
+
+void SchedulerLink::ReportFailure(const absl::Status& status) {
+  cargo_.reset();
+  proto::Control message;
+  *message.mutable_failure() = OutcomeOf(status);
+  uplink_.Send(std::move(message));
+}
+
+absl::Status SchedulerLink::Check() {
+  RETURN_IF_ERROR(uplink_.Check());
+  if (!cargo_) return absl::OkStatus();
+  // By then a scheduler that was lost has a successor, which has named another port.
+  const absl::Duration limit = uplink_.silence_timeout() + kTimeForTakeover + kTimeToReconnect;
+  const absl::Duration closed =
+      cargo_->counts().handshakes == 0 ? MonotonicNow() - cargo_begun_at_ : cargo_->TimeClosed();
+  if (closed > limit)
+    ReportFailure(Failure("cannot reach the scheduler's port for weights, ",
+                          Endpoint(uplink_.address(), cargo_->port()), ", for ",
+                          DurationText(limit), "; is a firewall in the way?"));
+  return absl::OkStatus();
+}
+
+std::vector<Socket*> SchedulerLink::Sockets() {
+  std::vector<Socket*> sockets = {&uplink_.socket()};
+  if (cargo_) sockets.push_back(&*cargo_);
+  return sockets;
 }
 
 proto::Control Registration(proto::Role role, const NodeOptions& options) {

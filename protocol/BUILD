@@ -89,6 +89,12 @@ cc_library(
 )
 
 cc_library(
+    name = "cargo",
+    hdrs = ["cargo.h"],
+    deps = ["//proto:control"],
+)
+
+cc_library(
     name = "collective",
     hdrs = [
         "collective.h",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "base/text.h"
 
@@ -16,6 +17,29 @@ constexpr int64_t kMinChunkValues = 1 << 13;
 constexpr int64_t kWantedChunks = 24;
 
 }  // namespace
+
+std::vector<proto::Metric> MetricsOf(const TensorSpecs& tensors, std::span<const double> sums,
+                                     int64_t samples) {
+  std::vector<proto::Metric> metrics;
+  for (int i = 0; i < std::ssize(sums); ++i) {
+    proto::Metric& metric = metrics.emplace_back();
+    metric.set_name(tensors[i].name());
+    metric.set_sum(sums[i]);
+    const bool has_count = tensors[i].has_count() && i + 1 < std::ssize(sums);
+    metric.set_count(has_count ? sums[++i] : static_cast<double>(samples));
+  }
+  return metrics;
+}
+
+void SetUnits(const google::protobuf::RepeatedPtrField<proto::Field>& fields,
+              TensorSpecs& tensors) {
+  for (const proto::Field& field : fields) {
+    if (field.name() == "data" || field.deviation().empty()) continue;
+    for (proto::TensorSpec& tensor : tensors) {
+      if (tensor.unit_power() > 0) tensor.set_unit(field.deviation(0));
+    }
+  }
+}
 
 absl::Status CheckTable(const proto::TensorSpec& table) {
   if (table.shape_size() == 2 && CheckedNumValues(table.shape(), int64_t{1} << 44) > 0 &&
@@ -40,26 +64,28 @@ absl::StatusOr<Layout> Layout::Make(const TensorSpecs& tensors) {
   Layout layout;
   layout.tensors_ = tensors;
   std::set<std::string_view> names;
-  int last_kind = proto::TensorSpec::METRIC;
+  std::tuple<bool, bool, int> last_order;
+  int64_t end = 0;
   for (const proto::TensorSpec& tensor : tensors) {
-    const std::optional<int64_t> values =
-        CheckedNumValues(tensor.shape(), kMaxValues - layout.total_values_);
+    const std::optional<int64_t> values = CheckedNumValues(tensor.shape(), kMaxValues - end);
     if (!values) return BadInput("the model has more than ", kMaxValues, " parameters");
     const bool is_metric = tensor.kind() == proto::TensorSpec::METRIC;
-    if (*values == 0 || (is_metric && *values != 1) || tensor.kind() < last_kind ||
+    const bool is_table = tensor.kind() == proto::TensorSpec::TABLE;
+    const std::tuple<bool, bool, int> order = {is_table, IsFrozenArray(tensor), tensor.kind()};
+    if (*values == 0 || (is_metric && (*values != 1 || tensor.is_frozen())) || order < last_order ||
         !proto::TensorSpec::Kind_IsValid(tensor.kind()) ||
         (!is_metric && !names.insert(tensor.name()).second)) {
       return BadInput("the model's tensor ", Quoted(tensor.name()),
                       " is empty, repeated or out of order");
     }
-    last_kind = tensor.kind();
+    last_order = order;
     layout.num_metrics_ += is_metric ? 1 : 0;
-    const bool is_table = tensor.kind() == proto::TensorSpec::TABLE;
     if (is_table) RETURN_IF_ERROR(CheckTable(tensor));
-    layout.ranges_.push_back(
-        {layout.total_values_, layout.total_values_ + (is_table ? 0 : *values)});
-    layout.total_values_ += RoundUp(layout.ranges_.back().size(), kAlignValues);
-    if (tensor.kind() < proto::TensorSpec::WEIGHT) layout.first_weight_ = layout.total_values_;
+    layout.ranges_.push_back({end, end + (is_table ? 0 : *values)});
+    end += RoundUp(layout.ranges_.back().size(), kAlignValues);
+    if (is_table || tensor.is_frozen()) continue;
+    layout.total_values_ = end;
+    if (tensor.kind() < proto::TensorSpec::WEIGHT) layout.first_weight_ = end;
   }
   if (layout.total_values_ == 0 || layout.num_metrics_ > kMaxMetrics) {
     return BadInput("a model needs weights, and may have up to ", kMaxMetrics - 1, " metrics");
@@ -68,7 +94,8 @@ absl::StatusOr<Layout> Layout::Make(const TensorSpecs& tensors) {
       std::clamp(CeilDiv(layout.total_values_, kWantedChunks), kMinChunkValues, kMaxChunkValues);
   layout.chunk_values_ =
       RoundUp(CeilDiv(layout.total_values_, CeilDiv(layout.total_values_, largest)), kAlignValues);
-  layout.num_blocks_ = layout.num_chunks();
+  layout.frozen_values_ = end - layout.total_values_;
+  layout.num_blocks_ = static_cast<int>(layout.frozen_blocks().end);
   for (const proto::TensorSpec& tensor : tensors) {
     if (tensor.kind() != proto::TensorSpec::TABLE) continue;
     const int64_t blocks = CeilDiv(tensor.shape(0), BlockRows(tensor.shape(1)));
@@ -79,6 +106,12 @@ absl::StatusOr<Layout> Layout::Make(const TensorSpecs& tensors) {
   return layout;
 }
 
+Range Layout::BlockRange(int block) const {
+  if (IsChunk(block)) return ChunkRange(block);
+  const int64_t begin = total_values_ + (block - num_chunks()) * kMaxChunkValues;
+  return {begin, std::min(begin + kMaxChunkValues, total_values_ + frozen_values_)};
+}
+
 int Layout::BlockOfRow(int table, int64_t row) const {
   return table_blocks_[table - tables().begin] +
          static_cast<int>(row / BlockRows(tensors_[table].shape(1)));
@@ -86,12 +119,12 @@ int Layout::BlockOfRow(int table, int64_t row) const {
 
 int Layout::ServerOfBlock(int block, int num_servers) const {
   return ServerOf(
-      IsChunk(block) ? block : block - *std::prev(std::ranges::upper_bound(table_blocks_, block)),
+      HoldsRows(block) ? block - *std::prev(std::ranges::upper_bound(table_blocks_, block)) : block,
       num_servers);
 }
 
 std::vector<Layout::Part> Layout::PartsOf(int block) const {
-  if (!IsChunk(block)) {
+  if (HoldsRows(block)) {
     const auto first = std::prev(std::ranges::upper_bound(table_blocks_, block));
     const auto table = static_cast<int>(tables().begin + (first - table_blocks_.begin()));
     const int64_t width = tensors_[table].shape(1);
@@ -100,7 +133,7 @@ std::vector<Layout::Part> Layout::PartsOf(int block) const {
              .in_tensor = row * width,
              .size = std::min(BlockRows(width), tensors_[table].shape(0) - row) * width}};
   }
-  const Range range = ChunkRange(block);
+  const Range range = BlockRange(block);
   std::vector<Part> parts;
   for (auto tensor = std::ranges::upper_bound(ranges_, range.begin, {}, &Range::end);
        tensor != ranges_.end() && tensor->begin < range.end; ++tensor) {

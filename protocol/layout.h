@@ -16,8 +16,23 @@ using TensorSpecs = google::protobuf::RepeatedPtrField<proto::TensorSpec>;
 
 // A metric's value, from its sum over some samples.
 inline double MetricValue(const proto::TensorSpec& metric, double sum, double samples) {
-  const double mean = sum / samples;
+  const double mean = sum / samples * std::pow(metric.unit(), metric.unit_power());
   return metric.report_root() ? std::sqrt(mean) : mean;
+}
+
+// The metrics among the first `tensors`, from their `sums` over so many samples.
+std::vector<proto::Metric> MetricsOf(const TensorSpecs& tensors, std::span<const double> sums,
+                                     int64_t samples);
+// Makes metrics come out in the label's own unit, if `fields` say that it is scaled.
+void SetUnits(const google::protobuf::RepeatedPtrField<proto::Field>& fields, TensorSpecs& tensors);
+
+// If the loss has a count, the gradient is divided by what the samples count for. Pushes give that
+// in whole parts of a sample, which add up alike in any order.
+inline constexpr double kCountedPerSample = int64_t{1} << 36;
+
+// Whether it lies behind the chunks, in a frozen block.
+inline bool IsFrozenArray(const proto::TensorSpec& tensor) {
+  return tensor.is_frozen() && tensor.kind() != proto::TensorSpec::TABLE;
 }
 
 inline bool AllFinite(std::span<const float> values) {
@@ -54,8 +69,8 @@ inline constexpr int kRowsChunk = -1;
 // the backward pass fills the array from its end, and chunk 0, which holds all metrics, is the last
 // to leave. Boundaries depend on the model alone.
 //
-// Tables lie outside the array. Loading and saving go by blocks: the chunks, and then runs of each
-// table's rows.
+// Frozen tensors follow the last chunk, and tables lie outside the array. Loading and saving go by
+// blocks: the chunks, stretches of the frozen tensors, and then runs of each table's rows.
 class Layout {
  public:
   static constexpr int64_t kAlignValues = 16;
@@ -69,13 +84,14 @@ class Layout {
     int64_t size = 0;
   };
 
-  // `tensors` are sorted by kind.
+  // `tensors` are sorted by kind, but for frozen ones, which come between weights and tables.
   static absl::StatusOr<Layout> Make(const TensorSpecs& tensors);
 
   const TensorSpecs& tensors() const { return tensors_; }
   Range TensorRange(int tensor) const { return ranges_[tensor]; }
   int num_metrics() const { return num_metrics_; }
-  int64_t total_values() const { return total_values_; }
+  int64_t total_values() const { return total_values_; }  // Of the chunks.
+  int64_t frozen_values() const { return frozen_values_; }
 
   int num_chunks() const { return static_cast<int>(CeilDiv(total_values_, chunk_values_)); }
   bool IsChunk(int chunk) const { return chunk >= 0 && chunk < num_chunks(); }
@@ -83,6 +99,11 @@ class Layout {
   Range ChunkRange(int chunk) const {
     return {chunk * chunk_values_, std::min((chunk + 1) * chunk_values_, total_values_)};
   }
+  Range frozen_blocks() const {
+    return {num_chunks(), num_chunks() + CeilDiv(frozen_values_, kMaxChunkValues)};
+  }
+  bool HoldsRows(int block) const { return block >= frozen_blocks().end; }
+  Range BlockRange(int block) const;  // Unless it holds rows.
   size_t ChunkBytes(int chunk) const { return ChunkRange(chunk).size() * sizeof(float); }
 
   // The gaps between a chunk's parts are padding, which is always 0. A table's block is one part.
@@ -100,7 +121,7 @@ class Layout {
   int num_blocks() const { return num_blocks_; }
   int BlockOfRow(int table, int64_t row) const;
   int64_t BlockValues(int block) const {
-    return IsChunk(block) ? ChunkRange(block).size() : PartsOf(block)[0].size;
+    return HoldsRows(block) ? PartsOf(block)[0].size : BlockRange(block).size();
   }
   int ServerOfBlock(int block, int num_servers) const;
 
@@ -114,7 +135,8 @@ class Layout {
   std::vector<Range> ranges_;
   int num_metrics_ = 0;
   int64_t total_values_ = 0;
-  int64_t chunk_values_ = 0;
+  int64_t frozen_values_ = 0;
+  int64_t chunk_values_ = 1;
   int64_t first_weight_ = 0;
   std::vector<int> table_blocks_;  // The first of each table.
   int num_blocks_ = 0;

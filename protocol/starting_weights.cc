@@ -82,6 +82,8 @@ absl::StatusOr<std::vector<std::string>> FitWeights(const TensorSpecs& model, bo
     // MXNet stores a scale even for the input's BatchNorm, where it is fixed at 1.
     if (!name.ends_with("num_batches_tracked") && name != "bn_data.weight") unused.insert(name);
   }
+  // Frozen tensors come last, wherever their layers are.
+  const auto head = std::ranges::find(model.rbegin(), model.rend(), false, &TensorSpec::is_frozen);
   std::vector<std::string> notes;
   for (const TensorSpec& spec : model) {
     if (spec.kind() == TensorSpec::METRIC) continue;
@@ -105,7 +107,7 @@ absl::StatusOr<std::vector<std::string>> FitWeights(const TensorSpecs& model, bo
       continue;
     }
     const bool is_head =
-        LayerOf(spec.name()) == LayerOf(model.rbegin()->name()) && !shape.empty() &&
+        LayerOf(spec.name()) == LayerOf(head->name()) && !shape.empty() &&
         std::equal(shape.begin() + 1, shape.end(), spec.shape().begin() + 1, spec.shape().end());
     const std::string difference =
         absl::StrCat("expected shape ", ShapeText(spec.shape()), ", found ", ShapeText(shape));

@@ -1,6 +1,8 @@
 package(default_visibility = ["//tests:__subpackages__"])
 
 DRIVER = [
+    "carrier.cc",
+    "carrier.h",
     "driver.cc",
     "driver.h",
     "journal_file.cc",
@@ -26,6 +28,7 @@ cc_library(
     ),
     deps = [
         "//base",
+        "//base:unicode",
         "//checkpoint",
         "//job",
         "//job:run_folder",
@@ -34,6 +37,7 @@ cc_library(
         "//proto:checkpoint",
         "//proto:control",
         "//proto:status",
+        "//protocol:cargo",
         "//protocol:layout",
         "//protocol:outcome",
         "//protocol:plan",
@@ -62,6 +66,7 @@ cc_binary(
         "//net:protocol",
         "//proto:events",
         "//proto:status",
+        "//protocol:cargo",
         "//protocol:starting_weights",
         "@conda//:abseil",
         "@conda//:json",

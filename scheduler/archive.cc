@@ -31,7 +31,8 @@ DiskResult Archive::Do(const SchedulerEffects::DiskWork& work) {
   if (const auto* commit = std::get_if<SchedulerEffects::Commit>(&work)) {
     const std::unique_ptr<CheckpointWriter> writer = std::move(writer_);
     if (!writer) return CheckpointWriter::Outcome{absl::AbortedError(""), absl::AbortedError("")};
-    if (commit->publishes.empty()) return writer->Commit(commit->manifest, commit->is_result);
+    if (commit->publishes.empty())
+      return writer->Commit(commit->manifest, commit->is_result, commit->is_best);
     return CheckpointWriter::Outcome{.model = writer->Publish(commit->publishes)};
   }
   writer_.reset();

@@ -8,7 +8,7 @@
 namespace lockstep {
 
 // Walks through all blocks with only a few in flight, so that moving the weights to or from the
-// servers neither fills memory nor holds up heartbeats.
+// servers does not fill memory.
 class BlockWindow {
  public:
   explicit BlockWindow(int num_blocks = 0) : num_blocks_(num_blocks) {}
@@ -22,6 +22,7 @@ class BlockWindow {
   }
   // False if `block` was not in flight.
   bool Finish(int block) { return in_flight_.erase(block) > 0; }
+  const std::set<int>& in_flight() const { return in_flight_; }
   bool done() const { return next_ == num_blocks_ && in_flight_.empty(); }
 
   void Serialize(Snapshot& snapshot) { snapshot(num_blocks_, next_, in_flight_); }

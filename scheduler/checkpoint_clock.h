@@ -29,8 +29,9 @@ class CheckpointClock {
   bool IsDueAtEpochEnd() const { return IsOlderThan(absl::Seconds(5)); }
 
   void NoteCut(int64_t step);
+  void NoteCutOff() { is_owed_ = true; }
   void Commit(SchedulerEffects::Commit commit);
-  void RepeatDiskWork() {
+  void RepeatLostWork() {
     if (is_writing_) Commit({});
   }
   void OnSaved(const CheckpointWriter::Outcome& outcome, bool is_routine);

@@ -1,6 +1,7 @@
 #include "scheduler/checkpointer.h"
 
 #include "job/job.h"
+#include "scheduler/best_epoch.h"
 
 namespace lockstep {
 
@@ -25,8 +26,14 @@ void Checkpointer::OnEpochEnd(int64_t step) {
   if (is_idle() && clock_.IsDueAtEpochEnd()) CutAt(step, Purpose::kRoutine);
 }
 
-void Checkpointer::SaveResult(int64_t step) {
-  if (is_idle()) CutAt(step, Purpose::kResult);
+void Checkpointer::Save(int64_t step, Purpose purpose) {
+  if (is_idle()) CutAt(step, purpose);
+}
+
+// The blocks that were under way are lost, and the servers no longer have them as they were.
+void Checkpointer::RepeatLostWork() {
+  clock_.RepeatLostWork();
+  if (state_ == State::kFetching) CutSoon(purpose_);
 }
 
 void Checkpointer::CutSoon(Purpose purpose) {
@@ -40,10 +47,11 @@ void Checkpointer::CutSoon(Purpose purpose) {
 
 void Checkpointer::CutAt(int64_t step, Purpose purpose) {
   proto::Control message;
+  message.mutable_cut()->set_generation(generation_ = ++context_.generation);
   message.mutable_cut()->set_step(step);
-  message.mutable_cut()->set_last(purpose != Purpose::kRoutine);
-  servers_.SendToAll(message);
   purpose_ = purpose;
+  message.mutable_cut()->set_last(ends_job());
+  servers_.SendToAll(message);
   state_ = State::kFetching;
   clock_.NoteCut(step);
   window_ = BlockWindow(layout_.num_blocks());
@@ -63,9 +71,10 @@ void Checkpointer::Fetch() {
   if (state_ != State::kFetching) return;
   while (const std::optional<int> block = context_.disk_has_room() ? window_.Next() : std::nullopt)
     context_.Send(servers_.ServerOf(*block).peer).set_fetch(*block);
-  // The server of chunk 0 reports a step before it sends that step's chunk.
   if (!window_.done() || !manifest_) return;
-  clock_.Commit({*manifest_, purpose_ == Purpose::kResult});
+  clock_.Commit({.manifest = *manifest_,
+                 .is_result = purpose_ == Purpose::kResult,
+                 .is_best = IsAtBest(manifest_->tallies())});
   state_ = State::kIdle;
 }
 
@@ -76,9 +85,11 @@ bool Checkpointer::OnMessage(const Member& server, const proto::Control& message
     if (held_.complete()) CutAt(held_.newest(), purpose_);
     return true;
   }
+  if (message.fetched().generation() != generation_ || state_ == State::kHolding) return true;
   const int block = message.fetched().number();
   if (state_ != State::kFetching || block < 0 || block >= layout_.num_blocks()) return false;
-  if (std::ssize(payload.floats()) != layout_.BlockValues(block) * (1 + NumMoments(context_.job)) ||
+  const int moments = layout_.frozen_blocks().Contains(block) ? 0 : NumMoments(context_.job);
+  if (std::ssize(payload.floats()) != layout_.BlockValues(block) * (1 + moments) ||
       !window_.Finish(block))
     return false;
   context_.ToDisk(SchedulerEffects::Write{block, payload});
@@ -88,7 +99,7 @@ bool Checkpointer::OnMessage(const Member& server, const proto::Control& message
 
 std::optional<Checkpointer::Purpose> Checkpointer::OnSaved(
     const CheckpointWriter::Outcome& outcome) {
-  clock_.OnSaved(outcome, purpose_ == Purpose::kRoutine);
+  clock_.OnSaved(outcome, /*is_routine=*/!ends_job());
   return WasCutOff(outcome) ? std::nullopt : std::optional(purpose_);
 }
 

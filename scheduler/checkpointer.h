@@ -13,7 +13,7 @@ namespace lockstep {
 // that step.
 class Checkpointer {
  public:
-  enum class Purpose : uint8_t { kRoutine, kStop, kResult };
+  enum class Purpose : uint8_t { kRoutine, kBest, kStop, kResult };
 
   // `describe` gives the manifest of the steps reported so far. The references must outlive it.
   Checkpointer(Context& context, const Workload& workload, const ServerGroup& servers,
@@ -30,7 +30,7 @@ class Checkpointer {
   // Each begins a checkpoint if one is due and none is under way. `step` counts the steps reported.
   void Tend(int64_t step, bool is_within_training);
   void OnEpochEnd(int64_t step);
-  void SaveResult(int64_t step);
+  void Save(int64_t step, Purpose purpose);  // No pass may be under way.
 
   // Asks for as many blocks as the disk has room for, and commits after the last.
   void Fetch();
@@ -41,13 +41,15 @@ class Checkpointer {
   // Nothing if it has to be taken again.
   std::optional<Purpose> OnSaved(const CheckpointWriter::Outcome& outcome);
 
+  void RepeatLostWork();
   void Serialize(Snapshot& snapshot) {
-    snapshot(state_, purpose_, held_, window_, clock_, manifest_);
+    snapshot(state_, purpose_, generation_, held_, window_, clock_, manifest_);
   }
 
  private:
   enum class State : uint8_t { kIdle, kHolding, kFetching };
 
+  bool ends_job() const { return purpose_ >= Purpose::kStop; }
   bool is_idle() const { return state_ == State::kIdle && !is_writing(); }
   // `step` must be one that no server can pass before it has heard of the cut.
   void CutAt(int64_t step, Purpose purpose);
@@ -61,6 +63,7 @@ class Checkpointer {
   const std::function<proto::Manifest()> describe_;
   State state_ = State::kIdle;
   Purpose purpose_ = Purpose::kRoutine;
+  uint32_t generation_ = 0;  // Of the cut.
   Answers held_;
   BlockWindow window_;
   CheckpointClock clock_{context_};

@@ -11,10 +11,11 @@ namespace lockstep {
 using proto::Control;
 
 SchedulerCore::SchedulerCore(proto::Job job, int num_workers, int num_servers, JobFiles files,
-                             absl::Time now)
+                             int cargo_port, absl::Time now)
     : roster_(num_workers, num_servers, now),
       context_{std::move(job), roster_, now},
-      startup_(context_, programs_, losses_, std::move(files)) {
+      startup_(context_, programs_, losses_, std::move(files)),
+      cargo_port_(cargo_port) {
   context_.kind = &startup_;
 }
 
@@ -28,10 +29,11 @@ void SchedulerCore::Serialize(Snapshot& snapshot) {
   if (started_) started_->Serialize(snapshot);
   // The context comes late, since making the other parts changes it.
   snapshot(programs_, losses_, watchdog_, departures_, context_, asking_stacks_, ended_at_,
-           dropped_messages_, refusals_, takeovers_, is_interrupted_);
+           dropped_messages_, refusals_, takeovers_, cargo_port_, is_interrupted_);
 }
 
-void SchedulerCore::TakeOver(std::string_view account, absl::Duration pause) {
+void SchedulerCore::TakeOver(std::string_view account, int cargo_port, absl::Duration pause) {
+  cargo_port_ = cargo_port;
   ++takeovers_;
   context_.time_away += pause;
   context_.disk_backlog = 0;
@@ -42,7 +44,8 @@ void SchedulerCore::TakeOver(std::string_view account, absl::Duration pause) {
   context_.Warn("the scheduler ", account,
                 "; the new one takes over, with no step lost, after a pause of ",
                 absl::ToInt64Milliseconds(pause), " ms");
-  context_.kind->RepeatDiskWork();
+  for (const Member& node : roster_.nodes()) OfferCargoPort(node);
+  context_.kind->RepeatLostWork();
   Advance();
 }
 
@@ -122,6 +125,15 @@ void SchedulerCore::Welcome(const Member& member) {
   if (startup_.files().model_text) welcome.set_model_text(*startup_.files().model_text);
   for (const int shard : FirstShards(rank, roster_.first_workers(), context_.job.num_shards()))
     welcome.add_shards(shard);
+  OfferCargoPort(member);
+}
+
+void SchedulerCore::OfferCargoPort(const Member& node) {
+  const bool is_script = node.ready && node.ready->kind() == proto::Ready::PROGRAM;
+  if (!node.is_present() || (node.role != proto::SERVER && !is_script)) return;
+  proto::CargoPort& where = *context_.Send(node.peer).mutable_cargo_port();
+  where.set_port(cargo_port_);
+  where.set_name(CargoName(takeovers_, node.peer));
 }
 
 void SchedulerCore::Refuse(const std::string& peer, const std::string& host,
@@ -159,6 +171,7 @@ absl::StatusOr<bool> SchedulerCore::Handle(const Member& from, const Control& me
     return roster_.NoteAddress(from, message.listening());
   } else if (message.has_ready()) {
     if (!roster_.NoteReady(from, message.ready(), context_.job.num_shards())) return false;
+    OfferCargoPort(from);
     if (const absl::Status fits = context_.kind->CheckWorker(from); !fits.ok())
       losses_.Lose(from, fits.message(), kExitBadInput, /*may_restart=*/false);
   } else {

@@ -16,7 +16,8 @@ namespace lockstep {
 class SchedulerCore {
  public:
   // `job` has been through FitToWorkers or ResumeJob.
-  SchedulerCore(proto::Job job, int num_workers, int num_servers, JobFiles files, absl::Time now);
+  SchedulerCore(proto::Job job, int num_workers, int num_servers, JobFiles files, int cargo_port,
+                absl::Time now);
   SchedulerCore(const SchedulerCore&) = delete;
 
   void OnMessage(const std::string& peer, const proto::Control& message, const Bytes& payload,
@@ -32,7 +33,7 @@ class SchedulerCore {
   void Warn(std::string_view text) { context_.Warn(text); }
   void CountDroppedMessage() { ++dropped_messages_; }
   // Call it first in a process that has restored this state. `account` is such as "was lost (...)".
-  void TakeOver(std::string_view account, absl::Duration pause);
+  void TakeOver(std::string_view account, int cargo_port, absl::Duration pause);
 
   SchedulerEffects TakeEffects() { return std::exchange(context_.effects, {}); }
   // Whether there are effects that must not wait for the next event.
@@ -56,6 +57,8 @@ class SchedulerCore {
   absl::StatusOr<const Member*> Admit(const std::string& peer, const proto::Control& message);
   void AskForStacks(const std::string& peer);
   void Welcome(const Member& member);
+  // Tells `node` of the cargo port, if it is of a kind that has cargo.
+  void OfferCargoPort(const Member& node);
   void Refuse(const std::string& peer, const std::string& host, const absl::Status& cause);
   absl::StatusOr<bool> Handle(const Member& from, const proto::Control& message,
                               const Bytes& payload);
@@ -76,6 +79,7 @@ class SchedulerCore {
   int64_t dropped_messages_ = 0;
   int refusals_ = 0;
   int takeovers_ = 0;
+  int cargo_port_;
   bool is_interrupted_ = false;
 };
 

@@ -10,10 +10,12 @@
 
 namespace lockstep {
 
-Driver::Driver(DurableCore& core, Socket socket, std::optional<AppendFile> log_file)
+Driver::Driver(DurableCore& core, Socket socket, std::unique_ptr<Carrier> carrier,
+               std::optional<AppendFile> log_file)
     : core_(core),
       job_(core.core().job()),
       socket_(std::move(socket)),
+      carrier_(std::move(carrier)),
       recorder_(job_, {core.origin().started_at, core.core().takeovers()}, std::move(log_file)),
       next_tick_(MonotonicNow()) {
   for (const std::string& peer : core.Peers()) awaited_.insert(peer);
@@ -35,12 +37,14 @@ int Driver::Run(const Signals& signals) {
 }
 
 void Driver::Step(const Signals& signals) {
-  Socket::Wait({{&socket_}}, {{signals.fd(), recorder_.fd()}}, next_tick_ - MonotonicNow());
+  Socket::Wait({{&socket_}}, {{signals.fd(), recorder_.fd(), carrier_->fd()}},
+               next_tick_ - MonotonicNow());
   if (const std::optional<int> signal = signals.Next(); signal && *signal != SIGCHLD)
     On(OutcomeOf(128 + *signal, "the scheduler got " + SignalName(*signal)));
   Recorder::News news = recorder_.TakeNews();
   for (std::string& warning : news.warnings) On(DurableCore::Warning{std::move(warning)});
   for (DiskResult& result : news.results) On(std::move(result));
+  for (DurableCore::Cargo& cargo : carrier_->TakeArrivals()) On(std::move(cargo));
   ReceiveWaitingFrames();
   if (outcome() && !std::exchange(is_ending_, true)) next_tick_ = MonotonicNow();
   if (MonotonicNow() >= next_tick_) Tick();
@@ -81,7 +85,11 @@ void Driver::CarryOut() {
     for (const Frame& frame : effects.frames) {
       if (IsGoneFor(frame)) gone.insert(frame.peer);
     }
-    for (const std::string& peer : effects.dismissed) away_since_.erase(peer);
+    for (DurableCore::Cargo& cargo : effects.cargo) carrier_->Send(std::move(cargo));
+    for (const std::string& peer : effects.dismissed) {
+      away_since_.erase(peer);
+      carrier_->Forget(peer);
+    }
     for (const std::string& peer : gone)
       core_.On(DurableCore::PeerGone{peer}, MonotonicNow(), absl::Now());
     has_more = !gone.empty();

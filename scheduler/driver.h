@@ -7,16 +7,18 @@
 #include "base/console.h"
 #include "base/host.h"
 #include "net/socket.h"
+#include "scheduler/carrier.h"
 #include "scheduler/durable_core.h"
 #include "scheduler/recorder.h"
 
 namespace lockstep {
 
-// Joins the core to its socket, the run's folder, the terminal and the clock.
+// Joins the core to its sockets, the run's folder, the terminal and the clock.
 class Driver {
  public:
   // `core` must outlive it. Without a launcher to keep it, the scheduler writes its own `log_file`.
-  Driver(DurableCore& core, Socket socket, std::optional<AppendFile> log_file);
+  Driver(DurableCore& core, Socket socket, std::unique_ptr<Carrier> carrier,
+         std::optional<AppendFile> log_file);
 
   void On(DurableCore::Event event);
   proto::JobStatus Status();
@@ -35,6 +37,7 @@ class Driver {
   DurableCore& core_;
   const proto::Job job_;
   Socket socket_;
+  const std::unique_ptr<Carrier> carrier_;
   Recorder recorder_;
   Console console_;
   // Since when no message could be sent to a peer.

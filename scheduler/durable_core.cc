@@ -1,5 +1,7 @@
 #include "scheduler/durable_core.h"
 
+#include "protocol/cargo.h"
+
 namespace lockstep {
 namespace {
 
@@ -22,21 +24,11 @@ void MoveToEnd(std::vector<T>& from, std::vector<T>& to) {
 DurableCore::DurableCore(Origin origin, proto::Job job, JobFiles files)
     : origin_(std::move(origin)),
       core_(std::move(job), origin_.num_workers, origin_.num_servers, std::move(files),
-            origin_.started_at) {}
+            origin_.cargo_port, origin_.started_at) {}
 
 void DurableCore::Serialize(Snapshot& snapshot) {
   snapshot(origin_, core_, peers_, messages_sent_, now_, wall_time_, lines_, unwritten_lines_,
            unwritten_cut_, unwritten_epochs_, unwritten_scalars_, has_unwritten_);
-}
-
-void DurableCore::SerializeEvent(Snapshot& snapshot, Event& event) {
-  // A payload that a node sends goes to a checkpoint, which a successor has to begin anew anyway.
-  size_t payload_bytes = 0;
-  if (auto* frame = std::get_if<Frame>(&event))
-    payload_bytes = std::exchange(frame->body.payload, {}).size();
-  snapshot(now_, wall_time_, event, payload_bytes);
-  if (snapshot.is_reading() && payload_bytes > 0 && !snapshot.has_failed())
-    std::get<Frame>(event).body.payload = Bytes::Own(std::vector<char>(payload_bytes));
 }
 
 absl::StatusOr<std::unique_ptr<DurableCore>> DurableCore::Restore(std::string_view journal) {
@@ -46,8 +38,7 @@ absl::StatusOr<std::unique_ptr<DurableCore>> DurableCore::Restore(std::string_vi
   while (!snapshot.has_failed() && !snapshot.is_at_end()) {
     Event event;
     int64_t messages_sent = 0;
-    self->SerializeEvent(snapshot, event);
-    snapshot(messages_sent);
+    snapshot(self->now_, self->wall_time_, event, messages_sent);
     if (snapshot.has_failed()) break;
     self->Apply(event);
     self->effects_ = {};
@@ -79,8 +70,8 @@ void DurableCore::NoteJournalWrite(const absl::Status& status) {
   Collect();
 }
 
-void DurableCore::TakeOver(std::string_view account, const LogCount& shown, absl::Time now,
-                           absl::Time wall_time) {
+void DurableCore::TakeOver(std::string_view account, const LogCount& shown, int cargo_port,
+                           absl::Time now, absl::Time wall_time) {
   for (const auto& [line, count] : unwritten_lines_) {
     const bool is_problem = line.severity != SchedulerEffects::Severity::kInfo;
     if (is_problem ? count.problems > shown.problems : count.notes > shown.notes)
@@ -92,7 +83,7 @@ void DurableCore::TakeOver(std::string_view account, const LogCount& shown, absl
   effects_.epochs = unwritten_epochs_;
   effects_.scalars.assign(unwritten_scalars_.begin(), unwritten_scalars_.end());
   wall_time_ = wall_time;
-  core_.TakeOver(account, CoreTime(now) - now_);
+  core_.TakeOver(account, cargo_port, CoreTime(now) - now_);
   Collect();
 }
 
@@ -105,8 +96,7 @@ void DurableCore::On(Event event, absl::Time now, absl::Time wall_time) {
     WriteSnapshot();
   } else if (!is_journal_void_) {
     Snapshot record;
-    SerializeEvent(record, event);
-    record(messages_sent_);
+    record(now_, wall_time_, event, messages_sent_);
     const std::vector<std::string_view> parts = record.parts();
     room_for_events_ -= SizeOf(parts);
     NoteJournalWrite(journal_->Append(parts));
@@ -116,6 +106,8 @@ void DurableCore::On(Event event, absl::Time now, absl::Time wall_time) {
 void DurableCore::Apply(const Event& event) {
   if (const auto* frame = std::get_if<Frame>(&event)) {
     OnFrame(*frame);
+  } else if (const auto* cargo = std::get_if<Cargo>(&event)) {
+    OnCargo(*cargo);
   } else if (const auto* gone = std::get_if<PeerGone>(&event)) {
     core_.OnPeerGone(gone->peer, now_);
   } else if (const auto* result = std::get_if<DiskResult>(&event)) {
@@ -148,7 +140,7 @@ void DurableCore::OnFrame(const Frame& frame) {
   for (const Envelope& due : peer.session.Take(frame.stamp, frame.body, WireTo(frame.peer))) {
     if (peer.dismissed_at) break;
     if (message.ParseFromString(due.header)) {
-      core_.OnMessage(frame.peer, message, due.payload, now_);
+      core_.OnMessage(frame.peer, message, {}, now_);
     } else {
       core_.CountDroppedMessage();
     }
@@ -156,12 +148,21 @@ void DurableCore::OnFrame(const Frame& frame) {
   }
 }
 
+void DurableCore::OnCargo(const Cargo& cargo) {
+  const auto peer = peers_.find(cargo.peer);
+  if (peer != peers_.end() && !peer->second.dismissed_at)
+    core_.OnMessage(cargo.peer, cargo.control, cargo.payload, now_);
+}
+
 void DurableCore::Send(const SchedulerEffects::Message& message) {
   ++messages_sent_;
   const auto peer = peers_.find(message.peer);
-  if (peer == peers_.end() || peer->second.dismissed_at ||
-      peer->second.session.Send({message.control.SerializeAsString(), message.payload},
-                                WireTo(message.peer)))
+  if (peer == peers_.end() || peer->second.dismissed_at) return;
+  if (IsCargo(message.control)) {
+    effects_.cargo.push_back(message);
+    return;
+  }
+  if (peer->second.session.Send({message.control.SerializeAsString()}, WireTo(message.peer)))
     return;
   if (!core_.outcome())
     core_.Warn("a node takes no more messages, so its connection counts as closed");

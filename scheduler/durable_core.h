@@ -15,13 +15,15 @@ namespace lockstep {
 // Each event is in the journal before any of its effects is handed out, and so before a node gets
 // a receipt for it. The journal begins with a snapshot. The core is deterministic, so a successor
 // that replays the rest has the same state and the same unacknowledged messages. To the nodes it is
-// then a connection that has dropped and come back.
+// then a connection that has dropped and come back. Cargo is no part of that: the journal has
+// only its size, and what is under way in a takeover is lost.
 class DurableCore {
  public:
   // How the first scheduler was started.
   struct Origin {
     void Serialize(Snapshot& snapshot) {
-      snapshot(flags, num_workers, num_servers, port, working_folder, started_at, earlier_lines);
+      snapshot(flags, num_workers, num_servers, port, cargo_port, working_folder, started_at,
+               earlier_lines);
     }
 
     proto::Job flags;
@@ -31,6 +33,7 @@ class DurableCore {
     std::string working_folder;
     absl::Time started_at;
     LogCount earlier_lines;  // Of other runs, in a log's file that the scheduler writes itself.
+    int cargo_port = 0;
   };
 
   struct Tick {};
@@ -43,11 +46,14 @@ class DurableCore {
     std::string text;
   };
   struct Written {};  // All lines, epochs and scalars so far have left the process.
+  using Cargo = SchedulerEffects::Message;
   // An outcome is an interruption.
-  using Event = std::variant<Tick, Frame, PeerGone, DiskResult, proto::Outcome, Warning, Written>;
+  using Event =
+      std::variant<Tick, Frame, Cargo, PeerGone, DiskResult, proto::Outcome, Warning, Written>;
 
   struct Effects : SchedulerEffects {
-    std::vector<Frame> frames;  // They carry out `messages`.
+    std::vector<Frame> frames;  // These two carry out `messages`.
+    std::vector<Cargo> cargo;
   };
 
   DurableCore(Origin origin, proto::Job job, JobFiles files);
@@ -59,7 +65,7 @@ class DurableCore {
   void KeepIn(Journal& journal, size_t least_bytes = 4 << 20);
   // `account` is such as "was lost (...)". The effects have the lines that were not `shown`, and
   // what may not have reached the run's folder. Call KeepIn before taking them.
-  void TakeOver(std::string_view account, const LogCount& shown, absl::Time now,
+  void TakeOver(std::string_view account, const LogCount& shown, int cargo_port, absl::Time now,
                 absl::Time wall_time);
 
   // `wall_time` is for the log.
@@ -91,12 +97,12 @@ class DurableCore {
   // The core's clock stands while there is no scheduler, so that no node is blamed for that time.
   absl::Time CoreTime(absl::Time now) const { return now - core_.time_away(); }
   void Serialize(Snapshot& snapshot);
-  void SerializeEvent(Snapshot& snapshot, Event& event);
   void WriteSnapshot();
   void NoteJournalWrite(const absl::Status& status);
 
   void Apply(const Event& event);
   void OnFrame(const Frame& frame);
+  void OnCargo(const Cargo& cargo);
   void OnWritten();
   // Makes the core's effects its own.
   void Collect();

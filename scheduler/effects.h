@@ -17,6 +17,11 @@ struct SchedulerEffects {
   enum class Severity : uint8_t { kInfo, kWarning, kError };
 
   struct Message {
+    void Serialize(Snapshot& snapshot) {
+      snapshot(peer, control);
+      snapshot.SizeOnly(payload);
+    }
+
     std::string peer;
     proto::Control control;
     Bytes payload;
@@ -63,6 +68,7 @@ struct SchedulerEffects {
     proto::Manifest manifest;
     bool is_result = false;
     std::string publishes;  // No checkpoint, but the only file under this name in the run's folder.
+    bool is_best = false;
   };
   struct Open {};  // Drop what has been begun, and find the latest checkpoint.
   struct Read {
@@ -83,8 +89,16 @@ struct SchedulerEffects {
   std::vector<DiskWork> disk;
 };
 
+// The name by which `peer` calls the cargo port of the scheduler that has made this many takeovers.
+inline std::string CargoName(int takeovers, std::string_view peer) {
+  return absl::StrCat(takeovers, ":", peer);
+}
+
 struct BytesRead {
-  void Serialize(Snapshot& snapshot) { snapshot(generation, number, bytes, status); }
+  void Serialize(Snapshot& snapshot) {
+    snapshot(generation, number, status);
+    snapshot.SizeOnly(bytes);
+  }
 
   uint32_t generation = 0;
   int number = 0;

@@ -36,8 +36,8 @@ class JobKind {
   virtual absl::Status Advance() = 0;
   // For anything that must be in the log before its last line.
   virtual void OnEnd() {}
-  // In a scheduler that has taken over: asks again for the work that the disk has not answered.
-  virtual void RepeatDiskWork() {}
+  // In a scheduler that has taken over: asks again for what the disk owed, and for lost cargo.
+  virtual void RepeatLostWork() {}
 
   virtual void AddToStatus(proto::JobStatus& status) const = 0;
   virtual void Serialize(Snapshot& snapshot) = 0;

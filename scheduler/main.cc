@@ -97,14 +97,13 @@ class Program {
   }
 
   absl::Status Listen(int port, absl::Duration patience) {
-    std::string address;
     if (IsLoopback(options_.scheduler_host)) {
       ASSIGN_OR_RETURN(const std::vector<std::string> addresses, Resolve(options_.scheduler_host));
-      address = addresses.front();
+      address_ = addresses.front();
     }
     for (const absl::Time deadline = MonotonicNow() + patience; !socket_;) {
       absl::StatusOr<Socket> socket =
-          Socket::Listen(network_, address, port, {.queue_messages = 1 << 14});
+          Socket::Listen(network_, address_, port, {.queue_messages = 1 << 14});
       if (socket.ok()) {
         socket_ = *std::move(socket);
       } else if (MonotonicNow() >= deadline) {
@@ -169,8 +168,10 @@ class Program {
       if (WasGiven(options_.job, "out") && options_.job.out() != folder)
         warnings_.push_back("the job's results still go to " + folder + ", whatever --out says");
     }
+    ASSIGN_OR_RETURN(carrier_,
+                     Carrier::Listen(options_.secret, address_, core_->core().takeovers() + 1));
     core_->TakeOver(loss_.empty() ? "was lost, and has been started again" : loss_, shown,
-                    MonotonicNow(), absl::Now());
+                    carrier_->port(), MonotonicNow(), absl::Now());
     return Drive();
   }
 
@@ -196,6 +197,8 @@ class Program {
                                   socket_->port(),
                                   std::filesystem::current_path(error),
                                   MonotonicNow()};
+    ASSIGN_OR_RETURN(carrier_, Carrier::Listen(options_.secret, address_, /*takeovers=*/0));
+    origin.cargo_port = carrier_->port();
     if (!options_.launched) {
       if (!claim_) RETURN_IF_ERROR(Claim(job.out(), /*resume=*/false));
       job.set_out(claim_->folder());
@@ -222,7 +225,7 @@ class Program {
       journal_->set_node_timeout(NodeTimeout(core_->core().job()));
       core_->KeepIn(*journal_);
     }
-    Driver driver(*core_, *std::move(socket_), std::move(log_file));
+    Driver driver(*core_, *std::move(socket_), std::move(carrier_), std::move(log_file));
     // The launcher finds the port there.
     if (!has_peers) RETURN_IF_ERROR(WriteJobStatus(folder, driver.Status()));
     for (std::string& warning : warnings_) driver.On(DurableCore::Warning{std::move(warning)});
@@ -238,7 +241,9 @@ class Program {
   Network network_;
   std::optional<JournalFile> journal_;
   std::optional<RunFolderClaim> claim_;
+  std::string address_;  // To listen at. Empty for every interface.
   std::optional<Socket> socket_;
+  std::unique_ptr<Carrier> carrier_;
   std::unique_ptr<DurableCore> core_;
   std::vector<std::string> warnings_;
   std::vector<Frame> early_;         // They have come before it was known which job this is.

@@ -14,12 +14,13 @@ absl::Status CheckMemory(const Roster& roster, const proto::Job& job, const Layo
     std::vector<std::string> nodes;
   };
   const int64_t model = layout.total_values() * static_cast<int64_t>(sizeof(float));
+  const int64_t frozen = layout.frozen_values() * static_cast<int64_t>(sizeof(float));
   // Two versions of the weights, and the optimizer's state.
-  const int64_t of_servers = (2 + NumMoments(job)) * model;
+  const int64_t of_servers = (2 + NumMoments(job)) * model + frozen;
   const auto need_of = [&](const Member& node) -> int64_t {
     if (node.role == proto::SERVER) return of_servers / std::ssize(roster.servers());
     // Gradients on their way out; and without a GPU, the weights and the gradients in the making.
-    return (node.ready && node.ready->gpu_ids().empty() ? 3 : 1) * model;
+    return node.ready && node.ready->gpu_ids().empty() ? 3 * model + frozen : model;
   };
   std::map<std::string, Pool> pools;
   int64_t of_worker = 0;

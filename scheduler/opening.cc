@@ -1,10 +1,13 @@
 #include "scheduler/opening.h"
 
+#include <map>
 #include <numeric>
 #include <set>
 
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
+#include "base/unicode.h"
 #include "job/fields.h"
 #include "job/job.h"
 #include "protocol/plan.h"
@@ -25,19 +28,81 @@ std::string SliceSizesText(const proto::Plan& plan) {
   return absl::StrCat(larger, " x ", size + 1, " + ", slices - larger, " x ", size);
 }
 
+void LogClasses(Context& context, const proto::Field& field) {
+  constexpr int kMostListed = 20;
+  const int outputs = field.class_samples_size();
+  int count = field.classes().empty() ? outputs : std::min(outputs, field.classes_size());
+  while (field.classes().empty() && count > 1 && field.class_samples(count - 1) == 0) --count;
+  std::vector<std::string> listed;
+  for (int i = 0; i < std::min(count, kMostListed); ++i)
+    listed.push_back(
+        absl::StrCat(field.classes().empty() ? absl::StrCat(i) : Quoted(field.classes(i)), " (",
+                     field.class_samples(i), ")"));
+  context.Log("Classes (samples): ", absl::StrJoin(listed, ", "),
+              count > kMostListed ? absl::StrCat(" and ", count - kMostListed, " more") : "",
+              count < outputs ? absl::StrCat("; the model has ", outputs, " (--num_classes)") : "");
+}
+
+void WarnOfTwins(Context& context, const proto::Field& field) {
+  int warnings_left = 5;
+  std::map<std::string, std::string_view> by_folded;
+  for (const std::string& name : field.classes()) {
+    std::string folded = FoldedText(name).value_or(name);
+    std::erase_if(folded, [](char c) { return c == ' ' || c == '_'; });
+    if (const auto [first, is_new] = by_folded.emplace(folded, name);
+        !is_new && warnings_left-- > 0)
+      context.Warn(Quoted(first->second), " and ", Quoted(name),
+                   " count as two classes, but differ only in case, in spacing or in how an accent "
+                   "is encoded");
+  }
+}
+
 }  // namespace
+
+void LogFields(Context& context, const Workload& workload) {
+  for (const proto::Field& field : workload.model.fields()) {
+    if (!field.class_samples().empty()) LogClasses(context, field);
+    if (field.name() != "data") WarnOfTwins(context, field);
+    if (field.mean_size() == 1)
+      context.Log(absl::StrFormat("Standardized the %s, whose mean is %g and whose deviation is %g",
+                                  field.name(), field.mean(0), field.deviation(0)));
+    if (field.mean_size() > 1)
+      context.Log("Standardized each of the ", field.mean_size(), " features");
+  }
+}
+
+void NoteMxnetDefaults(Context& context) {
+  const proto::Job& job = context.job;
+  if (job.network().empty()) return;
+  std::vector<std::string> defaults;
+  const bool has_momentum = job.optimizer() == proto::Job::sgd;
+  if (has_momentum && !WasGiven(job, "mom")) defaults.emplace_back("--mom=0.9");
+  if (!WasGiven(job, "wd")) defaults.emplace_back("--wd=0.0001");
+  if (!WasGiven(job, "batch_size") && !WasGiven(job, "global_batch_size") &&
+      job.network() == "resnet")
+    defaults.emplace_back("--batch_size=128");
+  if (!defaults.empty())
+    context.Log("MXNet's scripts have other defaults; to train as they do, give ",
+                absl::StrJoin(defaults, " "));
+}
 
 void LogModel(Context& context, const Workload& workload, std::string_view origin) {
   int64_t parameters = 0;
+  int64_t frozen = 0;
   for (const proto::TensorSpec& tensor : workload.layout.tensors()) {
     if (tensor.kind() == proto::TensorSpec::TABLE)
       context.Log("Table ", tensor.name(), ": ", Count(tensor.shape(0), "row"), " of ",
                   tensor.shape(1), ", row-sparse, on the servers");
-    if (tensor.kind() >= proto::TensorSpec::WEIGHT) parameters += NumValues(tensor.shape());
+    if (tensor.kind() < proto::TensorSpec::WEIGHT) continue;
+    parameters += NumValues(tensor.shape());
+    if (tensor.is_frozen()) frozen += NumValues(tensor.shape());
   }
   context.Log("Model ", workload.model.model_name(), ": ", Count(parameters, "parameter"), " in ",
               Count(workload.layout.num_chunks(), "chunk"), ", starting from ",
               context.job.init_from().empty() ? origin : context.job.init_from());
+  if (frozen > 0)
+    context.Log("Frozen: ", Count(frozen, "parameter"), ", so that ", parameters - frozen,
+                " are trained");
 }
 
 void LogData(Context& context, const proto::Plan& plan, const std::vector<int64_t>& val_shards) {

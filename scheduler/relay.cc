@@ -6,7 +6,7 @@ namespace lockstep {
 
 Relay::Relay(Context& context, Route route) : context_(context), route_(std::move(route)) {
   route_.order.set_generation(++context.generation);
-  for (const Member* taker : route_.takers) taken_[taker->rank] = 0;
+  for (const Member* taker : route_.takers) taken_[taker->rank] = -1;
   if (route_.giver != nullptr) *context.Send(route_.giver->peer).mutable_give() = route_.order;
 }
 
@@ -27,7 +27,8 @@ absl::Status Relay::Announce(proto::Parcel parcel) {
   return route_.on_parcel ? route_.on_parcel(*parcel_) : absl::OkStatus();
 }
 
-absl::StatusOr<bool> Relay::OnMessage(const Member& from, const proto::Control& message) {
+absl::StatusOr<bool> Relay::OnMessage(const Member& from, const proto::Control& message,
+                                      const Bytes& payload) {
   const uint32_t generation = message.has_parcel()  ? message.parcel().generation()
                               : message.has_piece() ? message.piece().generation()
                                                     : message.piece_taken().generation();
@@ -41,18 +42,17 @@ absl::StatusOr<bool> Relay::OnMessage(const Member& from, const proto::Control& 
   }
   const proto::Piece& piece = message.piece();
   if (piece.number() != passed_on_ || passed_on_ == requested_ ||
-      std::ssize(piece.data()) != pieces_[passed_on_].bytes.size())
+      std::ssize(payload) != pieces_[passed_on_].bytes.size())
     return false;
-  PassOn(Bytes::Own(piece.data()));
+  PassOn(payload);
   return true;
 }
 
-void Relay::PassOn(Bytes bytes) {
+void Relay::PassOn(const Bytes& bytes) {
   for (const Member* taker : route_.takers) {
-    proto::Piece& piece = *context_.Send(taker->peer).mutable_piece();
+    proto::Piece& piece = *context_.Send(taker->peer, bytes).mutable_piece();
     piece.set_generation(route_.order.generation());
     piece.set_number(passed_on_);
-    piece.set_data(bytes.view());
   }
   const ParcelPiece& piece = pieces_[passed_on_++];
   if (route_.on_piece) route_.on_piece(parcel_->tensors(piece.tensor), piece.bytes.begin, bytes);
@@ -76,11 +76,11 @@ absl::StatusOr<bool> Relay::Advance() {
     }
     RETURN_IF_ERROR(Announce(std::move(parcel)));
   }
-  if (!parcel_) return false;
+  // A piece could overtake the parcel's description.
+  if (!parcel_ || OldestPiece() < 0) return false;
   for (; requested_ < std::ssize(pieces_); ++requested_) {
-    int oldest = passed_on_;
-    for (const auto& [rank, count] : taken_) oldest = std::min(oldest, count);
-    if (requested_ - oldest >= kPiecesInFlight || (route_.on_piece && !context_.disk_has_room()))
+    if (requested_ - OldestPiece() >= kPiecesInFlight ||
+        (route_.on_piece && !context_.disk_has_room()))
       break;
     if (const auto& [tensor, bytes] = pieces_[requested_]; route_.giver == nullptr) {
       const auto copy_piece = [name = parcel_->tensors(tensor).name(),
@@ -98,7 +98,16 @@ absl::StatusOr<bool> Relay::Advance() {
     request.set_generation(route_.order.generation());
     request.set_number(requested_);
   }
-  return passed_on_ == std::ssize(pieces_);
+  if (OldestPiece() < std::ssize(pieces_)) return false;
+  for (const Member* taker : route_.takers)
+    context_.Send(taker->peer).set_parcel_done(route_.order.generation());
+  return true;
+}
+
+int Relay::OldestPiece() const {
+  int oldest = passed_on_;
+  for (const auto& [rank, count] : taken_) oldest = std::min(oldest, count);
+  return oldest;
 }
 
 }  // namespace lockstep

@@ -8,7 +8,8 @@
 namespace lockstep {
 
 // Moves one parcel from a worker or from a checkpoint to other workers or to the disk. Only a few
-// pieces are in flight, so its size costs the scheduler no memory.
+// pieces are in flight, so its size costs the scheduler no memory. It can be given up at any time,
+// since no taker uses the parcel until it hears that all have it.
 class Relay {
  public:
   struct Route {
@@ -28,23 +29,22 @@ class Relay {
 
   const Route& route() const { return route_; }
   // Messages of an earlier parcel are ignored. False for one that makes no sense.
-  absl::StatusOr<bool> OnMessage(const Member& from, const proto::Control& message);
+  absl::StatusOr<bool> OnMessage(const Member& from, const proto::Control& message,
+                                 const Bytes& payload);
   void OnRead(const BytesRead& read) {
     if (read.generation == route_.order.generation()) PassOn(read.bytes);
   }
   // Returns false if the parcel can no longer be delivered.
   bool OnGone(const Member& worker);
-  // Returns whether the last piece has been passed on.
+  // Returns whether the takers have the last piece, or the disk has been handed it.
   absl::StatusOr<bool> Advance();
 
-  void RepeatDiskWork() {
-    if (route_.giver == nullptr) requested_ = passed_on_;
-  }
   void Serialize(Snapshot& snapshot);
 
  private:
   absl::Status Announce(proto::Parcel parcel);
-  void PassOn(Bytes bytes);
+  void PassOn(const Bytes& bytes);
+  int OldestPiece() const;  // That is not delivered.
 
   Context& context_;
   Route route_;
@@ -52,7 +52,7 @@ class Relay {
   std::vector<ParcelPiece> pieces_;
   int requested_ = 0;
   int passed_on_ = 0;
-  std::map<int, int> taken_;  // By the taker's rank.
+  std::map<int, int> taken_;  // By the taker's rank. -1 until it has the parcel's description.
 };
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "job/job.h"
+#include "scheduler/best_epoch.h"
 
 namespace lockstep {
 namespace {
@@ -48,13 +49,8 @@ void Reporter::Restore(const proto::Manifest& manifest) {
 template <typename Report>
 void Reporter::Add(const Report& report, Tally& tally) const {
   tally.set_samples(tally.samples() + report.samples());
-  for (int i = 0; i < report.sums_size(); ++i) {
-    proto::Metric metric;
-    metric.set_name(layout_.tensors()[i].name());
-    metric.set_sum(report.sums(i));
-    metric.set_count(static_cast<double>(report.samples()));
+  for (const proto::Metric& metric : MetricsOf(layout_.tensors(), report.sums(), report.samples()))
     AddMetric(metric, *tally.mutable_metrics());
-  }
 }
 
 Figures Reporter::Means(const Tally& tally) const {
@@ -170,6 +166,7 @@ void Reporter::EndEpoch(int epoch) {
   AppendWithPrefix("train_", Means(training), figures);
   AppendWithPrefix("val_", Means(tallies_.validation()), figures);
   if (Staleness(context_.job) > 0) figures.emplace_back("max_staleness", training.most_staleness());
+  UpdateBest(context_.job, epoch, figures, tallies_);
   if (epoch >= epochs_written_) {
     epochs_written_ = epoch + 1;
     context_.effects.scalars.push_back({steps_done(), figures});
@@ -206,6 +203,15 @@ void Reporter::WarnIfLossIsStuck() {
       !(std::abs(after - *before) < kSmallestMove * std::abs(*before)))
     return;
   warned_of_loss_ = true;
+  if (std::ranges::any_of(context_.roster.workers(), [](const Member& worker) {
+        return worker.ready && worker.ready->is_unscaled();
+      })) {
+    context_.Warn(
+        absl::StrFormat("the loss has not moved (%.4g, then %.4g). The data's numbers are large; "
+                        "give --standardize",
+                        *before, after));
+    return;
+  }
   context_.Warn(absl::StrFormat(
       "the loss has not moved (%.4g, then %.4g). Likely causes: too few updates (%d so far; a "
       "smaller global batch or more epochs give more) or the learning rate (%.3g)",

@@ -57,11 +57,11 @@ void ScriptJob::Serialize(Snapshot& snapshot) {
   snapshot.Optional(relay_, context_, Relay::Route());
 }
 
-void ScriptJob::RepeatDiskWork() {
-  saver_.RepeatDiskWork();
+void ScriptJob::RepeatLostWork() {
+  saver_.RepeatLostWork();
   if (is_opening_) context_.ToDisk(SchedulerEffects::Open());
-  servers_.RepeatDiskWork();
-  if (relay_) relay_->RepeatDiskWork();
+  servers_.RepeatLostWork();
+  relay_.reset();  // Pieces of it may be lost.
 }
 
 absl::StatusOr<bool> ScriptJob::OnMessage(const Member& from, const Control& message,
@@ -73,7 +73,8 @@ absl::StatusOr<bool> ScriptJob::OnMessage(const Member& from, const Control& mes
     return message.has_loaded() && servers_.OnLoaded(message.loaded());
   }
   if (message.has_parcel() || message.has_piece() || message.has_piece_taken())
-    return relay_ ? relay_->OnMessage(from, message) : saver_.OnMessage(from, message, payload);
+    return relay_ ? relay_->OnMessage(from, message, payload)
+                  : saver_.OnMessage(from, message, payload);
   if (message.has_step_reports()) return log_.AddSteps(message.step_reports());
   if (message.stand().kind() == Stand::RAISED) {
     OnRaise(from, message.stand());

@@ -28,7 +28,7 @@ class ScriptJob : public JobKind {
   void OnGone(const Member& node, std::optional<std::string> account) override;
   absl::Status OnDisk(const DiskResult& result) override;
   absl::Status Advance() override;
-  void RepeatDiskWork() override;
+  void RepeatLostWork() override;
   void OnEnd() override { incidents_.Flush(); }
   void AddToStatus(proto::JobStatus& status) const override;
   void Serialize(Snapshot& snapshot) override;

@@ -52,10 +52,17 @@ void ScriptSaver::Serialize(Snapshot& snapshot) {
   snapshot.Optional(relay_, context_, ToTheDisk({}));
 }
 
-void ScriptSaver::RepeatDiskWork() {
-  clock_.RepeatDiskWork();
+void ScriptSaver::RepeatLostWork() {
+  clock_.RepeatLostWork();
   if (is_publishing_) context_.ToDisk(SchedulerEffects::Commit());
-  if (relay_) relay_->RepeatDiskWork();
+  if (!relay_) return;
+  if (file_.empty()) clock_.NoteCutOff();
+  GiveUp();
+}
+
+void ScriptSaver::GiveUp() {
+  relay_.reset();
+  clock_.GoBackTo(cut_before_);
 }
 
 absl::Status ScriptSaver::OnParcel(const Parcel& parcel) {
@@ -122,7 +129,7 @@ absl::StatusOr<bool> ScriptSaver::Advance() {
 absl::StatusOr<bool> ScriptSaver::OnMessage(const Member& from, const proto::Control& message,
                                             const Bytes& payload) {
   if (!relay_) return true;
-  if (!message.has_fetched()) return relay_->OnMessage(from, message);
+  if (!message.has_fetched()) return relay_->OnMessage(from, message, payload);
   return message.fetched().generation() != cut_.generation() || OnBlock(message.fetched(), payload);
 }
 
@@ -144,9 +151,7 @@ bool ScriptSaver::OnBlock(const proto::Block& block, const Bytes& payload) {
 }
 
 void ScriptSaver::OnGone(const Member& node) {
-  if (!relay_ || (node.role == proto::WORKER && relay_->OnGone(node))) return;
-  relay_.reset();
-  clock_.GoBackTo(cut_before_);
+  if (relay_ && (node.role != proto::WORKER || !relay_->OnGone(node))) GiveUp();
 }
 
 absl::Status ScriptSaver::OnSaved(const CheckpointWriter::Outcome& outcome) {

@@ -36,12 +36,13 @@ class ScriptSaver {
   // Fails if the model or a file could not be written.
   absl::Status OnSaved(const CheckpointWriter::Outcome& outcome);
 
-  void RepeatDiskWork();
+  void RepeatLostWork();
   void Serialize(Snapshot& snapshot);
 
  private:
   Relay::Route ToTheDisk(Relay::Route route);
   absl::Status OnParcel(const proto::Parcel& parcel);
+  void GiveUp();
   bool OnBlock(const proto::Block& block, const Bytes& payload);
 
   Context& context_;

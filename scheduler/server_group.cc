@@ -78,8 +78,8 @@ void ServerGroup::SetUpServers() {
       layout.tensors().begin() + layout.tables().begin, layout.tensors().end(),
       [&](const proto::TensorSpec& table) { return source_->tensors.contains(table.name()); });
   loading_ = std::make_shared<const Checkpoint>(*source_);
-  reading_.clear();
-  window_ = BlockWindow(has_rows ? layout.num_blocks() : layout.num_chunks());
+  window_ =
+      BlockWindow(has_rows ? layout.num_blocks() : static_cast<int>(layout.frozen_blocks().end));
 }
 
 const Checkpoint& ServerGroup::OnOpened(const FoundCheckpoint& found) {
@@ -130,6 +130,7 @@ void ServerGroup::Load(int block) {
   if (std::ranges::none_of(layout.PartsOf(block), is_stored)) {
     proto::Block& load = *context_.Send(ServerOf(block).peer).mutable_load();
     load.set_number(block);
+    load.set_generation(setup_.generation());
     load.set_is_drawn(true);
     return;
   }
@@ -137,7 +138,6 @@ void ServerGroup::Load(int block) {
   while (moments > 0 && !layout.IsChunk(block) &&
          !loading_->tensors.contains(MomentName(name_of(layout.PartsOf(block).back()), moments)))
     --moments;
-  reading_.insert(block);
   context_.ToDisk(SchedulerEffects::Read{
       setup_.generation(), block, loading_,
       [layout = layout_, block, seed = context_.job.seed(), moments](const StoredTensors& tensors) {
@@ -147,13 +147,14 @@ void ServerGroup::Load(int block) {
 
 void ServerGroup::OnRead(const BytesRead& read) {
   if (!is_formed() || read.generation != setup_.generation()) return;
-  reading_.erase(read.number);
-  context_.Send(ServerOf(read.number).peer, read.bytes).mutable_load()->set_number(read.number);
+  proto::Block& load = *context_.Send(ServerOf(read.number).peer, read.bytes).mutable_load();
+  load.set_number(read.number);
+  load.set_generation(read.generation);
 }
 
-void ServerGroup::RepeatDiskWork() {
+void ServerGroup::RepeatLostWork() {
   if (is_opening_) context_.ToDisk(SchedulerEffects::Open());
-  for (const int block : std::exchange(reading_, {})) {
+  for (const int block : window_.in_flight()) {
     if (is_formed() && loading_) Load(block);
   }
 }

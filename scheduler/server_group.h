@@ -73,9 +73,9 @@ class ServerGroup {
   bool OnGone(const Member& server);
   void Dissolve();
 
-  void RepeatDiskWork();
+  void RepeatLostWork();
   void Serialize(Snapshot& snapshot) {
-    snapshot(origin_, source_, loading_, is_opening_, form_by_, servers_, setup_, window_, reading_,
+    snapshot(origin_, source_, loading_, is_opening_, form_by_, servers_, setup_, window_,
              setups_sent_, is_ready_, has_been_ready_);
   }
 
@@ -96,7 +96,6 @@ class ServerGroup {
   std::vector<const Member*> servers_;
   proto::Setup setup_;
   BlockWindow window_;
-  std::set<int> reading_;             // Those of its blocks that the disk owes.
   PerProcess<uint32_t> setups_sent_;  // To workers: the generation of the latest.
   bool is_ready_ = false;
   bool has_been_ready_ = false;

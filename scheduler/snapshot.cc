@@ -56,6 +56,15 @@ void Snapshot::Take(Bytes& bytes) {
     bytes = Bytes::Own(std::vector<char>(taken.begin(), taken.end()));
 }
 
+void Snapshot::SizeOnly(Bytes& bytes) {
+  constexpr size_t kMostBytes = 64 << 20;
+  size_t size = bytes.size();
+  Take(size);
+  if (!is_reading()) return;
+  static const Bytes kBlank = Bytes(std::calloc(kMostBytes, 1), kMostBytes, nullptr);
+  bytes = kBlank.Part(0, size);
+}
+
 void Snapshot::TakeMessage(google::protobuf::MessageLite& message) {
   if (is_reading()) {
     has_failed_ |= !message.ParseFromString(TakeView(""));

@@ -42,6 +42,8 @@ class Snapshot {
   void operator()(Fields&... fields) {
     (Take(fields), ...);
   }
+  // For tensors, which a successor asks for again. What is read has the size, and no content.
+  void SizeOnly(Bytes& bytes);
   // For a class that needs arguments to be made. They are used only in reading.
   template <typename T, typename... Arguments>
   void Optional(std::optional<T>& field, Arguments&&... arguments) {

@@ -1,8 +1,10 @@
 #include "scheduler/training.h"
 
+#include "absl/strings/str_format.h"
 #include "job/job.h"
 #include "job/run_folder.h"
 #include "protocol/plan.h"
+#include "scheduler/best_epoch.h"
 #include "scheduler/closing.h"
 #include "scheduler/opening.h"
 
@@ -22,13 +24,13 @@ Training::Training(Context& context, const Workload& workload, const Checkpoint&
 
 void Training::Serialize(Snapshot& snapshot) {
   snapshot(notes_, servers_, assigner_, reporter_, incidents_, checkpointer_, cursor_, budget_,
-           is_saving_);
+           is_saving_, owes_best_);
   snapshot.Optional(pass_, PartsOfPass(), proto::Plan());
 }
 
-void Training::RepeatDiskWork() {
-  checkpointer_.clock().RepeatDiskWork();
-  servers_.RepeatDiskWork();
+void Training::RepeatLostWork() {
+  checkpointer_.RepeatLostWork();
+  servers_.RepeatLostWork();
 }
 
 proto::Manifest Training::Describe() const {
@@ -77,7 +79,7 @@ void Training::OnGone(const Member& node, std::optional<std::string> account) {
   const bool held_model = node.role == proto::SERVER && servers_.OnGone(node);
   if (held_model) {
     pass_.reset();
-    is_saving_ = false;
+    is_saving_ = owes_best_ = false;
   }
   if (!account) account = node.Description() + " exited with status 0";
   if (held_model || slices > 0) {
@@ -100,8 +102,11 @@ absl::Status Training::OnDisk(const DiskResult& result) {
   const auto& saved = std::get<CheckpointWriter::Outcome>(result);
   const std::optional<Purpose> purpose = checkpointer_.OnSaved(saved);
   if (purpose == Purpose::kStop) context_.End(*context_.interruption);
-  if (purpose != Purpose::kResult) return absl::OkStatus();
+  if (purpose != Purpose::kResult && purpose != Purpose::kBest) return absl::OkStatus();
   if (!saved.model.ok()) return Failure(saved.model.message());
+  owes_best_ = false;
+  if (purpose == Purpose::kBest) return absl::OkStatus();
+  LogBest();
   LogClosing(context_);
   context_.End(0, Count(reporter_.steps_done(), "update"), " in ", DurationText(context_.Elapsed()),
                "; the model is in ", ModelPath(context_.job.out()));
@@ -114,7 +119,7 @@ absl::Status Training::Advance() {
     if (context_.interruption && !checkpointer_.is_writing()) context_.End(*context_.interruption);
     return absl::OkStatus();
   }
-  while (!is_saving_) {
+  while (!is_saving_ && !owes_best_) {
     if (!pass_) {
       BeginWhatIsNext();
       continue;
@@ -127,8 +132,8 @@ absl::Status Training::Advance() {
   }
   checkpointer_.Fetch();
   const int64_t step = reporter_.steps_done();
-  if (is_saving_) {
-    checkpointer_.SaveResult(step);
+  if (is_saving_ || owes_best_) {
+    checkpointer_.Save(step, is_saving_ ? Purpose::kResult : Purpose::kBest);
   } else {
     checkpointer_.Tend(step, pass_ && !pass_->plan().validation() && step < EndStep(pass_->plan()));
   }
@@ -155,8 +160,28 @@ absl::Status Training::AdvanceServers() {
   return absl::OkStatus();
 }
 
+bool Training::IsOver() const {
+  // A job that has resumed with less patience first ends the epoch that it is in.
+  const bool is_between_epochs =
+      cursor_.pass() == 0 && cursor_.first_step() == reporter_.steps_done();
+  return cursor_.epoch() >= context_.job.num_epochs() ||
+         (is_between_epochs && IsOutOfPatience(context_.job, reporter_.tallies(), cursor_.epoch()));
+}
+
+void Training::LogBest() {
+  const proto::Job& job = context_.job;
+  const proto::Best& best = reporter_.tallies().best();
+  if (!reporter_.tallies().has_best() || DecidingFigure(job).empty()) return;
+  if (cursor_.epoch() < job.num_epochs())
+    context_.Log("Stopped early, after ", Count(cursor_.epoch() - 1 - best.epoch(), "epoch"),
+                 " without a better ", DecidingFigure(job), " (--patience)");
+  context_.Log(absl::StrFormat("The best %s, %f, is that of epoch %d; its model is in %s",
+                               DecidingFigure(job), best.value(), best.epoch(),
+                               BestPath(job.out())));
+}
+
 void Training::BeginWhatIsNext() {
-  is_saving_ = cursor_.epoch() >= context_.job.num_epochs();
+  is_saving_ = IsOver();
   if (is_saving_) return;
   if (const std::optional<proto::Plan> plan = passes_.PlanAt(cursor_)) {
     if (!plan->validation()) budget_ = plan->budget();
@@ -166,7 +191,9 @@ void Training::BeginWhatIsNext() {
   reporter_.EndEpoch(cursor_.epoch());
   cursor_.set_epoch(cursor_.epoch() + 1);
   cursor_.set_pass(0);
-  if (cursor_.epoch() < context_.job.num_epochs()) checkpointer_.OnEpochEnd(reporter_.steps_done());
+  if (IsOver()) return;
+  owes_best_ = IsAtBest(reporter_.tallies());
+  if (!owes_best_) checkpointer_.OnEpochEnd(reporter_.steps_done());
 }
 
 void Training::AddToStatus(proto::JobStatus& status) const {

@@ -26,7 +26,7 @@ class Training : public JobKind {
   void OnGone(const Member& node, std::optional<std::string> account) override;
   absl::Status OnDisk(const DiskResult& result) override;
   absl::Status Advance() override;
-  void RepeatDiskWork() override;
+  void RepeatLostWork() override;
   void OnEnd() override { incidents_.Flush(); }
   void AddToStatus(proto::JobStatus& status) const override;
   void Serialize(Snapshot& snapshot) override;
@@ -36,6 +36,8 @@ class Training : public JobKind {
   bool OnWorkerMessage(const Member& worker, const proto::Control& message);
   absl::Status AdvanceServers();
   void BeginWhatIsNext();
+  bool IsOver() const;
+  void LogBest();
   Pass::Parts PartsOfPass() {
     return {context_, servers_, passes_, assigner_, reporter_, incidents_};
   }
@@ -55,6 +57,7 @@ class Training : public JobKind {
   std::optional<Pass> pass_;
   int64_t budget_ = 0;      // Of the latest training pass.
   bool is_saving_ = false;  // All passes are over.
+  bool owes_best_ = false;  // The next pass waits until best.safetensors has these weights.
 };
 
 }  // namespace lockstep

@@ -6,6 +6,22 @@
 
 namespace lockstep {
 
+void Watchdog::CheckOwnAbsence() {
+  const absl::Duration node_timeout = NodeTimeout(context_.job);
+  const absl::Duration patience = node_timeout + kTimeForTakeover;
+  if (const absl::Duration gap = context_.now - std::exchange(last_check_, context_.now);
+      gap > patience) {
+    stood_still_ = gap;
+    thawed_at_ = context_.now;
+  }
+  // The nodes' last heartbeats may have waited in the socket, so their loss can take a while to
+  // show.
+  if (context_.now - thawed_at_ < 2 * node_timeout && context_.kind->can_recover() &&
+      std::ranges::none_of(context_.roster.nodes(), &Member::is_present))
+    context_.End(kExitFailed, "this scheduler stood still for ", DurationText(stood_still_),
+                 ", and its nodes exit after ", DurationText(patience), " without one");
+}
+
 void Watchdog::CheckMembers() {
   const absl::Duration node_timeout = NodeTimeout(context_.job);
   const absl::Duration start_timeout = StartTimeout(context_.job);
@@ -33,6 +49,7 @@ void Watchdog::CheckMembers() {
       }
     }
   }
+  CheckOwnAbsence();
   if (!absent.empty()) context_.End(kExitFailed, ListOfNames(absent), " ", lateness);
 }
 

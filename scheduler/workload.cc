@@ -5,6 +5,8 @@
 #include "absl/strings/str_join.h"
 #include "base/text.h"
 #include "job/job.h"
+#include "scheduler/best_epoch.h"
+#include "scheduler/shard_fields.h"
 
 namespace lockstep {
 namespace {
@@ -14,7 +16,7 @@ using proto::Shard;
 
 // The training data or the validation data.
 struct DataSet {
-  const std::string& (proto::Job::*path)() const;
+  const std::string& (*path)(const proto::Job&);
   int64_t (Shard::*samples)() const;
   uint32_t (Shard::*fingerprint)() const;
 
@@ -23,13 +25,13 @@ struct DataSet {
   }
 };
 
-const DataSet kTrain = {&proto::Job::data_train, &Shard::train_samples, &Shard::train_fingerprint};
-const DataSet kVal = {&proto::Job::data_val, &Shard::val_samples, &Shard::val_fingerprint};
+const DataSet kTrain = {TrainPath, &Shard::train_samples, &Shard::train_fingerprint};
+const DataSet kVal = {ValPath, &Shard::val_samples, &Shard::val_fingerprint};
 
-std::string FieldsText(const Ready& ready) {
-  return absl::StrJoin(ready.fields(), ", ", [](std::string* out, const proto::Field& field) {
+std::string FieldsText(const Ready& ready, bool with_names) {
+  return absl::StrJoin(ready.fields(), ", ", [&](std::string* out, const proto::Field& field) {
     absl::StrAppend(out, field.name(), " ", ShapeText(field.shape()));
-    if (!field.classes().empty())
+    if (with_names && !field.classes().empty())
       absl::StrAppend(out, " named ", absl::StrJoin(field.classes(), "/"));
   });
 }
@@ -57,8 +59,7 @@ std::string FirstDifference(const TensorSpecs& a, const TensorSpecs& b, bool wit
 std::vector<int64_t> Workload::ShardSizes(const proto::Job& job, bool of_validation) const {
   const DataSet& set = of_validation ? kVal : kTrain;
   std::vector<int64_t> sizes;
-  for (const Shard& shard :
-       std::span(shards).first(IsSharded((job.*set.path)()) ? shards.size() : 1))
+  for (const Shard& shard : std::span(shards).first(IsSharded(set.path(job)) ? shards.size() : 1))
     sizes.push_back((shard.*set.samples)());
   if (std::ranges::all_of(sizes, [](int64_t samples) { return samples == 0; })) sizes.clear();
   return sizes;
@@ -91,6 +92,11 @@ absl::StatusOr<Workload> Workload::Of(const proto::Job& job, const Roster& roste
   if (workload.model.kind() == Ready::NATIVE && workload.ShardSizes(job, false).empty())
     return BadInput("the training data ", job.data_train(), " holds no samples");
   for (const Member& worker : roster.workers()) RETURN_IF_ERROR(workload.CheckWorker(job, worker));
+  ASSIGN_OR_RETURN(const std::vector<proto::Field> fields, JoinFields(job, workload.shards));
+  if (!fields.empty()) workload.model.mutable_fields()->Assign(fields.begin(), fields.end());
+  for (Shard& shard : workload.shards) shard.clear_fields();
+  workload.model.clear_shards();
+  SetUnits(workload.model.fields(), *workload.model.mutable_tensors());
   ASSIGN_OR_RETURN(workload.layout, Layout::Make(workload.model.tensors()));
   if (workload.layout.num_metrics() == 0) return BadInput("the model has no loss");
   return workload;
@@ -102,7 +108,7 @@ absl::Status Workload::CheckShard(const proto::Job& job, const Member& worker,
   if (shard.number() < 0 || shard.number() >= std::ssize(shards))
     return Failure("there is no such shard");
   for (const DataSet& set : {kTrain, kVal}) {
-    const std::string& path = (job.*set.path)();
+    const std::string& path = set.path(job);
     const Shard& known = shards[IsSharded(path) ? shard.number() : 0];
     if (set.IsSame(shard, known)) continue;
     const int64_t samples = (shard.*set.samples)();
@@ -120,9 +126,10 @@ absl::Status Workload::CheckWorker(const proto::Job& job, const Member& worker) 
     return BadInput(described_by, " and ", worker.Description(), " run different kinds of program");
   for (const Shard& shard : ready.shards()) RETURN_IF_ERROR(CheckShard(job, worker, shard));
   if (ready.tensors().empty()) return absl::OkStatus();
-  if (FieldsText(ready) != FieldsText(model))
-    return BadInput("the shards differ: ", described_by, " has ", FieldsText(model), " and ",
-                    worker.Description(), " has ", FieldsText(ready));
+  const bool with_names = !IsSharded(job.data_train());
+  if (FieldsText(ready, with_names) != FieldsText(model, with_names))
+    return BadInput("the shards differ: ", described_by, " has ", FieldsText(model, with_names),
+                    " and ", worker.Description(), " has ", FieldsText(ready, with_names));
   const std::string difference =
       FirstDifference(model.tensors(), ready.tensors(), /*with_metrics=*/true);
   if (!difference.empty() || ready.model_fingerprint() != model.model_fingerprint())
@@ -148,6 +155,10 @@ absl::Status Workload::CheckResumes(const proto::Job& job, const proto::Manifest
                     difference.empty() ? "it has the same tensors, but other layers or another loss"
                                        : difference);
   for (int i = 0; i < std::min<int64_t>(std::ssize(shards), manifest.shards_size()); ++i) {
+    if (manifest.tallies().has_best() && DecidingFigure(job).starts_with("val_") &&
+        kTrain.IsSame(shards[i], manifest.shards(i)) && !kVal.IsSame(shards[i], manifest.shards(i)))
+      return BadInput("cannot resume: the validation data differs from the checkpoint's, so its ",
+                      DecidingFigure(job), " cannot be compared with the best so far");
     if (kTrain.IsSame(shards[i], manifest.shards(i))) continue;
     const int64_t before = manifest.shards(i).train_samples();
     return BadInput("cannot resume: the training data ", ShardPath(job.data_train(), i), " has ",

@@ -30,6 +30,10 @@ void CutKeeper::BeforeUpdate(int chunk, int64_t version) {
 void CutKeeper::Make(const proto::Cut& cut) {
   hold_ = cut.last() ? cut.step() : INT64_MAX;
   last_cut_ = cut.step();
+  generation_ = cut.generation();
+  requested_.clear();
+  kept_.clear();
+  kept_bytes_ = 0;
   for (int block = 0; block < model_.layout().num_blocks(); ++block) {
     if (model_.Owns(block)) unfetched_.insert(block);
   }
@@ -44,13 +48,17 @@ std::vector<ModelShare::Copy> CutKeeper::TakeReady(
     const std::function<int64_t(int chunk)>& version_of) {
   std::vector<ModelShare::Copy> copies;
   std::erase_if(requested_, [&](int block) {
-    if (version_of(model_.layout().IsChunk(block) ? block : kRowsChunk) < last_cut_) return false;
+    const Layout& layout = model_.layout();
+    if (!layout.frozen_blocks().Contains(block) &&
+        version_of(layout.IsChunk(block) ? block : kRowsChunk) < last_cut_)
+      return false;
     if (auto kept = kept_.extract(block)) {
       kept_bytes_ -= std::ssize(kept.mapped().values);
       copies.push_back(std::move(kept.mapped()));
     } else {
       copies.push_back(model_.CopyOf(block, moments_));
     }
+    copies.back().block.set_generation(generation_);
     unfetched_.erase(block);
     return true;
   });

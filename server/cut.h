@@ -22,6 +22,7 @@ class CutKeeper {
   void BeforeUpdate(int chunk, int64_t version);
 
   void HoldAt(int64_t version) { hold_ = version; }
+  // It takes the place of one that has not been fetched whole.
   void Make(const proto::Cut& cut);
   // Whether the scheduler must hear at once that `version` is reached.
   bool IsHeldAt(int64_t version) const;
@@ -36,6 +37,7 @@ class CutKeeper {
   const int moments_;
   const int64_t period_;
   int64_t last_cut_;
+  uint32_t generation_ = 0;  // Of that cut.
   int64_t hold_ = INT64_MAX;
   std::set<int> unfetched_;
   std::set<int> requested_;

@@ -21,7 +21,7 @@ using proto::Control;
 
 class Driver {
  public:
-  Driver(const NodeOptions& options, Network& network, Uplink link)
+  Driver(const NodeOptions& options, Network& network, SchedulerLink link)
       : options_(options), network_(network), link_(std::move(link)) {}
 
   absl::StatusOr<int> Run() {
@@ -29,30 +29,30 @@ class Driver {
     link_.Send(Registration(proto::SERVER, options_));
     while (true) {
       Control message;
-      while (const std::optional<Packet> packet = link_.Receive(message)) {
+      while (const std::optional<Bytes> payload = link_.Receive(message)) {
         if (message.has_stop()) {
           SendHeartbeat();  // For the final status.
           return ExitStatusAfter(message.stop(), options_);
         }
-        if (const absl::Status status = OnControl(message, packet->payload); !status.ok())
+        if (const absl::Status status = OnControl(message, *payload); !status.ok())
           *effects_.Tell().mutable_failure() = OutcomeOf(status);
         Flush();
-        if (link_.TakeHeartbeatTurn()) SendHeartbeat();
+        if (link_.uplink().TakeHeartbeatTurn()) SendHeartbeat();
       }
-      if (link_.TakeHeartbeatTurn()) {
+      if (link_.uplink().TakeHeartbeatTurn()) {
         RETURN_IF_ERROR(link_.Check());
         if (has_overflowed_) return Failure("the scheduler takes no more messages");
         SendHeartbeat();
       }
       // One busy worker must not keep the heartbeat from being sent, or the scheduler waiting.
       const absl::Time turn_end =
-          MonotonicNow() + std::min(link_.UntilHeartbeat(), absl::Milliseconds(5));
+          MonotonicNow() + std::min(link_.uplink().UntilHeartbeat(), absl::Milliseconds(5));
       while (port_ && MonotonicNow() < turn_end && port_->ReceiveOne()) Flush();
-      std::vector<Socket*> sockets = {&link_.socket()};
+      std::vector<Socket*> sockets = link_.Sockets();
       if (port_) sockets.push_back(&port_->socket());
       if (service_) meter_.SetActivity(proto::Heartbeat::WAITING);
       Socket::Wait(sockets, port_ ? port_->ShortcutDescriptors() : std::vector<int>(),
-                   link_.UntilHeartbeat());
+                   link_.uplink().UntilHeartbeat());
       if (service_) meter_.SetActivity(proto::Heartbeat::COMPUTE);
     }
   }
@@ -70,11 +70,11 @@ class Driver {
 
   // The job says whether tensors are encrypted, so only now can the server listen.
   absl::Status OnWelcome(const proto::Welcome& welcome) {
-    link_.set_silence_timeout(NodeTimeout(welcome.job()));
+    link_.uplink().set_silence_timeout(NodeTimeout(welcome.job()));
     if (welcome.job().trace()) meter_.StartTracing();
     ASSIGN_OR_RETURN(const Placement placement,
                      ChoosePlacement(options_.node_host, options_.interface,
-                                     options_.scheduler_host, link_.address()));
+                                     options_.scheduler_host, link_.uplink().address()));
     ASSIGN_OR_RETURN(Socket socket, Socket::Listen(network_, placement.listen, 0,
                                                    TensorSocketOptions(welcome.job())));
     LOG(INFO) << "server " << welcome.rank() << " listens at "
@@ -126,7 +126,7 @@ class Driver {
 
   const NodeOptions& options_;
   Network& network_;
-  Uplink link_;
+  SchedulerLink link_;
   Meter meter_;
   std::unique_ptr<Service> service_;
   std::optional<WorkerPort> port_;
@@ -137,7 +137,7 @@ class Driver {
 absl::StatusOr<int> RunServer(const NodeOptions& options) {
   FlushDenormalsOnThisThread();
   Network network(options.secret);
-  ASSIGN_OR_RETURN(Uplink link, ConnectToScheduler(network, options));
+  ASSIGN_OR_RETURN(SchedulerLink link, SchedulerLink::Connect(network, options));
   return Driver(options, network, std::move(link)).Run();
 }
 

@@ -18,18 +18,25 @@ Policy PolicyFor(const proto::TensorSpec& spec, const proto::Optimizer& optimize
 }  // namespace
 
 size_t ModelShare::BytesNeeded(const Layout& layout, const proto::Setup& setup) {
-  return 2 * layout.ChunksOf(setup.place(), setup.servers_size()).size() * layout.ChunkBytes(0);
+  return 2 * layout.ChunksOf(setup.place(), setup.servers_size()).size() * layout.ChunkBytes(0) +
+         CeilDiv(layout.frozen_blocks().size(), setup.servers_size()) * Layout::kMaxChunkValues *
+             sizeof(float);
 }
 
 absl::Status ModelShare::Fill(const proto::Setup& setup, Layout layout, Store& store) {
   layout_ = std::move(layout);
   seed_ = setup.job().seed();
+  generation_ = setup.generation();
   store_ = &store;
   for (const int chunk : layout_.ChunksOf(store.place(), store.num_servers())) {
     std::vector<Entry::Part> parts;
     for (const Layout::Part& part : layout_.PartsOf(chunk))
       parts.push_back({part.tensor, {part.in_chunk, part.in_chunk + part.size}, setup.step()});
     entries_[chunk] = {store.AddArray(parts, layout_.ChunkRange(chunk).size(), /*versions=*/2)};
+  }
+  for (int block = layout_.num_chunks(); !layout_.HoldsRows(block); ++block) {
+    if (Owns(block))
+      entries_[block] = {store.AddArray({}, layout_.BlockValues(block), /*versions=*/1)};
   }
   for (auto table = static_cast<int>(layout_.tables().begin); table < layout_.tables().end;
        ++table) {
@@ -48,12 +55,12 @@ bool ModelShare::Owns(int block) const {
 }
 
 Entry& ModelShare::EntryOf(int block) const {
-  if (layout_.IsChunk(block)) return *entries_.at(block)[0];
+  if (!layout_.HoldsRows(block)) return *entries_.at(block)[0];
   return *tables_.at(layout_.PartsOf(block)[0].tensor);
 }
 
 std::vector<int64_t> ModelShare::RowsOf(int block) const {
-  if (layout_.IsChunk(block)) return {};
+  if (!layout_.HoldsRows(block)) return {};
   const Layout::Part part = layout_.PartsOf(block)[0];
   const int64_t width = layout_.tensors()[part.tensor].shape(1);
   std::vector<int64_t> rows(part.size / width);
@@ -63,8 +70,11 @@ std::vector<int64_t> ModelShare::RowsOf(int block) const {
 
 bool ModelShare::Load(const proto::Block& block, std::span<const float> values) {
   if (!Owns(block.number())) return false;
-  if (!block.is_drawn()) return Write(block.number(), values);
-  return Write(block.number(), StartingBlock(layout_, block.number(), seed_, {}));
+  const bool fits = block.is_drawn()
+                        ? Write(block.number(), StartingBlock(layout_, block.number(), seed_, {}))
+                        : Write(block.number(), values);
+  if (fits) loaded_.insert(block.number());
+  return fits;
 }
 
 bool ModelShare::Write(int block, std::span<const float> values) {
@@ -80,6 +90,7 @@ bool ModelShare::Write(int block, std::span<const float> values) {
 ModelShare::Copy ModelShare::CopyOf(int block, int moments) {
   proto::Block header;
   header.set_number(block);
+  if (layout_.frozen_blocks().Contains(block)) moments = 0;
   return {header, Bytes::Own(EntryOf(block).Fetch(RowsOf(block), moments))};
 }
 
@@ -95,6 +106,14 @@ bool ModelShare::HoldRows(int worker, const proto::Exchange::Rows& rows, const B
     return false;
   held.push_back({rows.table(), {rows.ids().begin(), rows.ids().end()}, gradients});
   return true;
+}
+
+double ModelShare::DivisorOf(const Round& round) const {
+  if (!layout_.tensors()[0].has_count()) return static_cast<double>(round.Samples());
+  uint64_t counted = 0;
+  for (const auto& [first, held] : round.held()) counted += held.counted;
+  // If nothing counts, the sum is zero.
+  return counted == 0 ? 1 : static_cast<double>(counted) / kCountedPerSample;
 }
 
 std::optional<Entry::NonFinite> ModelShare::KeepSum(int chunk, const Round& round,
@@ -113,11 +132,12 @@ std::optional<Entry::NonFinite> ModelShare::Update(int chunk, const Round& round
                                                    const proto::Optimizer& optimizer,
                                                    std::optional<float> scale) {
   const auto samples = static_cast<float>(round.Samples());
+  const auto divisor = static_cast<float>(DivisorOf(round));
   for (Entry* entry : entries_[chunk]) {
     std::vector<Policy> policies;
     for (const Entry::Part& part : entry->parts) {
       Policy& policy = policies.emplace_back(PolicyFor(layout_.tensors()[part.tensor], optimizer));
-      policy.samples = samples;
+      policy.samples = policy.kind == Policy::kOptimize ? divisor : samples;
       policy.scale = scale.value_or(1);
     }
     if (const auto fault = entry->Update(round, policies, scale.has_value())) return fault;

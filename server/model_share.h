@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "proto/exchange.pb.h"
@@ -32,6 +33,10 @@ class ModelShare {
   Entry& EntryOf(int block) const;
   const std::map<int, RowTable*>& tables() const { return tables_; }  // By tensor.
 
+  // A load may be late, or come twice, and must then be ignored.
+  bool IsOutdated(const proto::Block& load) const {
+    return load.generation() != generation_ || loaded_.contains(load.number());
+  }
   // False for another server's block, or if `values` has the wrong size.
   bool Load(const proto::Block& block, std::span<const float> values);
   // The block's newest values, or the rows that its table keeps.
@@ -44,6 +49,8 @@ class ModelShare {
   std::vector<Round::Rows> TakeRows(int worker) { return std::exchange(held_rows_[worker], {}); }
   void DropRows() { held_rows_.clear(); }
 
+  // What the sum of a complete round is divided by, to give the gradient.
+  double DivisorOf(const Round& round) const;
   // The first phase of --clip_norm: keeps the sum aside, and gives its squared norm by block.
   std::optional<Entry::NonFinite> KeepSum(int chunk, const Round& round,
                                           std::map<int, double>& norms);
@@ -58,8 +65,10 @@ class ModelShare {
 
   Layout layout_;
   uint64_t seed_ = 0;
+  uint32_t generation_ = 0;  // Of the setup.
+  std::set<int> loaded_;
   const Store* store_ = nullptr;
-  std::map<int, std::vector<Entry*>> entries_;  // By chunk.
+  std::map<int, std::vector<Entry*>> entries_;  // By chunk, or by frozen block.
   std::map<int, RowTable*> tables_;
   std::map<int, std::vector<Round::Rows>> held_rows_;  // By worker.
 };

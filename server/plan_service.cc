@@ -37,6 +37,7 @@ absl::StatusOr<std::unique_ptr<Service>> PlanService::Make(const proto::Setup& s
 }
 
 void PlanService::OnControl(const Control& message, const Bytes& payload, absl::Time now) {
+  if (message.has_load() && model_.IsOutdated(message.load())) return;
   bool understood = true;
   if (message.has_load()) {
     understood = open_chunks_ == 0 && model_.Load(message.load(), payload.floats());
@@ -99,6 +100,7 @@ void PlanService::OnExchange(const Sender& from, const Exchange& message, const 
   const bool is_of_plan = message.generation() == plan_.generation();
   const bool understood =
       ((message.has_pull() || message.has_row_pull()) && OnPull(from.rank, message)) ||
+      (message.has_frozen_pull() && AnswerFrozen(from.rank, message)) ||
       (is_of_plan && message.has_push() && OnPush(from, message.push(), payload, now)) ||
       (is_of_plan && message.has_row_gradients() &&
        model_.HoldRows(from.rank, message.row_gradients(), payload));
@@ -121,7 +123,8 @@ bool PlanService::OnPush(const Sender& from, const Exchange::Push& push, const B
   const auto entry = chunks_.find(push.chunk());
   if (entry == chunks_.end() || push.step() < 0) return false;
   const TreeNode node = {push.first_slice(), push.level()};
-  Round::Contribution contribution = {node, {}, {}, from.rank, now, push.staleness()};
+  Round::Contribution contribution = {
+      node, {}, {}, from.rank, now, push.staleness(), static_cast<uint64_t>(push.counted())};
   if (push.chunk() == kRowsChunk) {
     contribution.rows = model_.TakeRows(from.rank);
   } else {
@@ -177,10 +180,10 @@ void PlanService::SumForClipping(int id) {
   if (++awaiting_scale_ < chunks_.size()) return;
   proto::SquaredNorms& norms = *effects.Tell().mutable_squared_norms();
   norms.set_step(chunk.version);
-  const auto samples = static_cast<double>(round.Samples());
+  const double divisor = model_.DivisorOf(round);
   for (const auto& [block, norm] : std::exchange(squared_norms_, {})) {
     norms.add_blocks(block);
-    norms.add_norms(norm / (samples * samples));
+    norms.add_norms(norm / (divisor * divisor));
   }
 }
 
@@ -269,6 +272,16 @@ bool PlanService::Answer(int id, int worker, const Exchange& pull) {
   weights.set_chunk(id);
   send.payload =
       store_.Deliver(model_.EntryOf(id).Read({}, 0, wants_previous), pull.pull().shared(), weights);
+  return true;
+}
+
+bool PlanService::AnswerFrozen(int worker, const Exchange& pull) {
+  const int block = pull.frozen_pull();
+  if (!layout_.frozen_blocks().Contains(block) || !model_.Owns(block)) return false;
+  ServerEffects::ToWorker& send = effects.to_workers.emplace_back(worker);
+  send.message.set_generation(pull.generation());
+  send.message.mutable_row_values();
+  send.payload = model_.EntryOf(block).Read({}, 0, /*previous=*/false);
   return true;
 }
 

@@ -52,6 +52,7 @@ class PlanService : public Service {
   void FailOn(const Entry::NonFinite& fault, int64_t step);
   // False if the chunk is not yet new enough.
   bool Answer(int id, int worker, const proto::Exchange& pull);
+  bool AnswerFrozen(int worker, const proto::Exchange& pull);
   void SendCopies();
   // Reports of steps are held back so that fast steps do not each wake the scheduler.
   void FlushReports();

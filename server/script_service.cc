@@ -39,6 +39,7 @@ absl::StatusOr<std::unique_ptr<Service>> ScriptService::Make(proto::Setup setup)
 
 void ScriptService::OnControl(const proto::Control& message, const Bytes& payload,
                               absl::Time /*now*/) {
+  if (message.has_load() && model_.IsOutdated(message.load())) return;
   if (message.has_load() && model_.Load(message.load(), payload.floats())) {
     effects.Tell().set_loaded(message.load().number());
   } else if (message.has_cut() && Range{0, Entry::kArrays}.Contains(message.cut().moments())) {

@@ -41,6 +41,7 @@ class Round {
     int worker = 0;
     absl::Time arrival;
     int staleness = 0;
+    uint64_t counted = 0;  // See kCountedPerSample.
   };
 
   explicit Round(std::shared_ptr<const Quorum> quorum) : quorum_(std::move(quorum)) {}

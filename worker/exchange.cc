@@ -20,10 +20,11 @@ absl::Status DeviceExchange::NeedTensors(int64_t end) {
   return connections_.Check();
 }
 
-void DeviceExchange::StartLeaf(Leaf leaf) {
+void DeviceExchange::StartLeaf(Leaf leaf, proto::Exchange::Push details) {
   // An earlier node may still be leaving from the buffer that this pass writes.
   leaf.sums.lane->device->Await(Stream::kCompute, leaf.sums.lane->downloaded);
   leaf_ = std::move(leaf);
+  details_ = std::move(details);
   chunks_unsummed_ = layout_.num_chunks();
 }
 
@@ -58,7 +59,7 @@ absl::Status DeviceExchange::SendOff(int chunk) {
   lane.device->Download(leaf_.result.values + range.begin,
                         client_.Buffer(leaf_.pushes->first).subspan(range.begin, range.size()));
   lane.downloaded = lane.device->Record(Stream::kCopy);
-  Download& download = downloads_.emplace_back(chunk, *leaf_.pushes);
+  Download& download = downloads_.emplace_back(chunk, *leaf_.pushes, details_);
   for (Lane& each : lanes_) {
     download.waits.emplace_back(
         each.device, &each == &lane ? lane.downloaded : each.device->Record(Stream::kCompute));
@@ -70,7 +71,7 @@ void DeviceExchange::OfferDownloaded() {
   const auto has_passed = [](const auto& wait) { return wait.first->HasPassed(wait.second); };
   for (; !downloads_.empty() && std::ranges::all_of(downloads_.front().waits, has_passed);
        downloads_.pop_front()) {
-    client_.Push(downloads_.front().chunk, downloads_.front().node);
+    client_.Push(downloads_.front().chunk, downloads_.front().node, downloads_.front().details);
   }
   client_.Flush();
 }

@@ -23,8 +23,8 @@ class DeviceExchange : public Executor::Listener {
     if (std::exchange(version_, version) != version) chunks_uploaded_ = 0;
   }
 
-  // Says what becomes of the next backward pass.
-  void StartLeaf(Leaf leaf);
+  // Says what becomes of the next backward pass. `details` go with its pushes.
+  void StartLeaf(Leaf leaf, proto::Exchange::Push details);
 
   // Hands the step's last chunks to the client. The devices have then done all of the step.
   absl::Status FinishStep();
@@ -36,6 +36,7 @@ class DeviceExchange : public Executor::Listener {
   struct Download {
     int chunk = 0;
     TreeNode node;
+    proto::Exchange::Push details;
     // The copy itself, and the other devices' work so far. Only a device's own event shows that it
     // has not failed, and so that its part of the sum is real.
     std::vector<std::pair<Device*, Event>> waits;
@@ -52,6 +53,7 @@ class DeviceExchange : public Executor::Listener {
   int64_t version_ = -1;
   int chunks_uploaded_ = 0;  // Chunks 0 and up, of `version_`.
   Leaf leaf_;
+  proto::Exchange::Push details_;
   int chunks_unsummed_ = 0;  // Chunks 0 and up, which the leaf's backward pass has yet to finish.
   std::deque<Download> downloads_;
 };

@@ -2,8 +2,11 @@
 
 #include <glog/logging.h>
 
+#include <ranges>
+
 #include "client/job_connections.h"
 #include "engine/hardware.h"
+#include "engine/statistics.h"
 #include "job/environment.h"
 #include "job/job.h"
 #include "net/protocol.h"
@@ -47,18 +50,17 @@ class Worker {
     return absl::OkStatus();
   }
 
-  // An empty shard has no fields of its own, and is bound once the scheduler has named them.
+  // As the shard is by itself. Its fingerprints do not depend on what the other shards hold.
   absl::Status OpenShard(int number, proto::Shard& shard) {
     shard.set_number(number);
-    ASSIGN_OR_RETURN(Problem problem,
-                     Problem::ForTraining(connections_.welcome().job(), number, *model_));
-    if (problem.train.size() > 0 || trainer_)
-      RETURN_IF_ERROR(problem.Bind(trainer_ ? fields_ : problem.train.fields()));
+    ASSIGN_OR_RETURN(Problem problem, Problem::ForTraining(job(), number, *model_));
     shard.set_train_samples(problem.train.size());
     shard.set_val_samples(problem.val.size());
     for (const Source* source : {&problem.train, &problem.val}) {
       if (source->dataset == nullptr) continue;
-      ASSIGN_OR_RETURN(const uint32_t fingerprint, Fingerprint(*source->dataset));
+      // Validation data has the columns of the shard beside it, in that one's order.
+      const bool any_order = source == &problem.val && IsSharded(job().data_train());
+      ASSIGN_OR_RETURN(const uint32_t fingerprint, Fingerprint(*source->dataset, any_order));
       source == &problem.train ? shard.set_train_fingerprint(fingerprint)
                                : shard.set_val_fingerprint(fingerprint);
     }
@@ -68,11 +70,27 @@ class Worker {
     return absl::OkStatus();
   }
 
+  // Gives a shard the fields of the whole job: its shapes, classes, columns and scaling.
+  absl::Status Settle(int number) {
+    Problem& problem = shards_.at(number);
+    const auto has_names = [](const proto::Field& field) { return !field.classes().empty(); };
+    if (IsSharded(job().data_train()) && std::ranges::any_of(fields_, has_names)) {
+      ASSIGN_OR_RETURN(problem, Problem::ForTraining(job(), number, *model_, fields_));
+    }
+    return problem.graph && !job().standardize() ? absl::OkStatus() : problem.Bind(fields_);
+  }
+
+  const proto::Job& job() const { return connections_.welcome().job(); }
+
   void AdoptShard(int number) {
     connections_.meter().SetActivity(proto::Heartbeat::DATA);
     Control message;
-    const absl::Status status = OpenShard(number, *message.mutable_shard_opened());
-    if (!status.ok()) message.mutable_shard_opened()->set_problem(status.message());
+    proto::Shard& shard = *message.mutable_shard_opened();
+    const bool is_new = !shards_.contains(number);
+    absl::Status status = OpenShard(number, shard);
+    if (status.ok() && is_new) status = Settle(number);
+    if (!status.ok() && is_new) shards_.erase(number);
+    if (!status.ok()) shard.set_problem(status.message());
     connections_.Tell(std::move(message));
   }
 
@@ -89,14 +107,22 @@ class Worker {
     for (const Gpu& gpu : hardware_.gpus()) ready.add_gpu_ids(gpu.id);
     for (const std::string& note : hardware_.Notes(welcome.job())) ready.add_notes(note);
     for (const int number : welcome.shards()) {
-      RETURN_IF_ERROR(OpenShard(number, *ready.add_shards()));
-      const Problem& problem = shards_.at(number);
+      proto::Shard& shard = *ready.add_shards();
+      RETURN_IF_ERROR(OpenShard(number, shard));
+      Problem& problem = shards_.at(number);
       for (const Source* source : {&problem.train, &problem.val}) {
         if (source->dataset)
           ready.mutable_notes()->Add(source->dataset->notes.begin(), source->dataset->notes.end());
       }
-      if (!problem.graph) continue;
+      // An empty shard has no fields of its own, and is bound once the scheduler has named them.
+      if (problem.train.size() == 0) continue;
       *ready.mutable_fields() = problem.train.fields();
+      RETURN_IF_ERROR(problem.Bind(ready.fields()));
+      ASSIGN_OR_RETURN(*shard.mutable_fields(), MeasureFields(job(), problem));
+      if (const std::optional<std::string> warning = FindUnscaled(job(), problem)) {
+        ready.add_notes(*warning);
+        ready.set_is_unscaled(true);
+      }
       *ready.mutable_tensors() = problem.graph->tensors;
       ready.set_model_name(problem.graph->name);
       ready.set_model_fingerprint(Fingerprint(*model_));
@@ -107,9 +133,7 @@ class Worker {
 
   absl::Status MakeTrainer(const proto::Setup& setup) {
     fields_ = setup.fields();
-    for (auto& [number, problem] : shards_) {
-      if (!problem.graph) RETURN_IF_ERROR(problem.Bind(fields_));
-    }
+    for (const int number : std::views::keys(shards_)) RETURN_IF_ERROR(Settle(number));
     const Graph& graph = *shards_.begin()->second.graph;
     ASSIGN_OR_RETURN(layout_, Layout::Make(graph.tensors));
     const auto warn = [this](const std::string& text) {

@@ -76,6 +76,7 @@ absl::Status Trainer::StartLanes(const std::vector<int>& slices) {
   const int64_t count = std::min(std::ssize(parts_.devices), std::ssize(slices));
   if (LargestSlice(plan()) > max_batch_ || count > std::ssize(lanes_)) {
     lanes_.clear();
+    frozen_blocks_uploaded_ = 0;
     max_batch_ = std::max(max_batch_, LargestSlice(plan()));
     for (const std::unique_ptr<Device>& device : std::span(parts_.devices).first(count)) {
       ASSIGN_OR_RETURN(Engine engine, Engine::Make(parts_.graph, parts_.layout, *device, max_batch_,
@@ -83,6 +84,8 @@ absl::Status Trainer::StartLanes(const std::vector<int>& slices) {
       lanes_.push_back({device.get(), std::move(engine)});
     }
   }
+  RETURN_IF_ERROR(UploadFrozen());
+  counted_ = 0;
   exchange_.emplace(parts_.layout, parts_.client.tensors(), lanes_, parts_.connections);
   leaves_.clear();
   slice_lanes_.assign(plan().slice_workers_size(), nullptr);
@@ -102,6 +105,20 @@ absl::Status Trainer::StartLanes(const std::vector<int>& slices) {
   for (const int64_t step : {from.first_step(), EndStep(from) - 1}) {
     from.set_start_step(step);
     RETURN_IF_ERROR(LeavesOf({from, parts_.connections.welcome().rank()}).status());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Trainer::UploadFrozen() {
+  const Range blocks = parts_.layout.frozen_blocks();
+  for (; frozen_blocks_uploaded_ < blocks.size(); ++frozen_blocks_uploaded_) {
+    const int block = static_cast<int>(blocks.begin) + frozen_blocks_uploaded_;
+    ASSIGN_OR_RETURN(const Bytes values, parts_.client.tensors().PullFrozen(block));
+    for (Lane& lane : lanes_) {
+      lane.device->Upload(values.floats(),
+                          lane.engine.tensors.ptr + parts_.layout.BlockRange(block).begin);
+      RETURN_IF_ERROR(lane.device->Synchronize(lane.device->Record(Stream::kCopy)));
+    }
   }
   return absl::OkStatus();
 }
@@ -147,16 +164,24 @@ absl::Status Trainer::Train(const Task& task, const Executor::Batch& batch) {
     ASSIGN_OR_RETURN(leaves_, LeavesOf(parts_.client.tasks()));
   }
   const PartialSum sums = leaves_.front().sums;
-  exchange_->StartLeaf(std::move(leaves_.front()));
-  leaves_.pop_front();
   Engine& engine = sums.lane->engine;
+  proto::Exchange::Push of_slice;
+  proto::Exchange::Push of_node;
+  if (const std::optional<double> counted = engine.feeder->counted()) {
+    of_slice.set_counted(std::llround(*counted * kCountedPerSample));
+    of_node.set_counted(counted_ += of_slice.counted());
+    if (leaves_.front().pushes) counted_ = 0;
+  }
+  exchange_->StartLeaf(std::move(leaves_.front()), of_node);
+  leaves_.pop_front();
   RETURN_IF_ERROR(engine.executor->Train(batch, engine.tensors.ptr, sums.values, *exchange_));
   RETURN_IF_ERROR(
       engine.TakeRowGradients([&](int table, std::span<const int64_t> ids, std::span<float> rows) {
         parts_.client.tensors().PushRows(table, ids, rows);
         return absl::OkStatus();
       }));
-  if (!parts_.layout.tables().empty()) parts_.client.tensors().Push(kRowsChunk, {task.number, 0});
+  if (!parts_.layout.tables().empty())
+    parts_.client.tensors().Push(kRowsChunk, {task.number, 0}, of_slice);
   return task.ends_step ? exchange_->FinishStep() : absl::OkStatus();
 }
 

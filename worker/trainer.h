@@ -33,6 +33,7 @@ class Trainer {
  private:
   absl::Status RunTasks();
   absl::Status StartLanes(const std::vector<int>& slices);
+  absl::Status UploadFrozen();
   absl::Status CheckData(const std::vector<int>& slices) const;
   absl::StatusOr<std::deque<Leaf>> LeavesOf(const TaskQueue& tasks);
   absl::StatusOr<Executor::Batch> NextBatch(const Task& task);
@@ -45,7 +46,9 @@ class Trainer {
   std::vector<Lane*> slice_lanes_;  // Null for another worker's slice.
   std::optional<DeviceExchange> exchange_;
   std::deque<Leaf> leaves_;  // For the step's tasks that are left.
-  std::set<int> pinned_;     // The client's buffers, by slice.
+  int frozen_blocks_uploaded_ = 0;
+  int64_t counted_ = 0;   // Of the slices since the last push; see kCountedPerSample.
+  std::set<int> pinned_;  // The client's buffers, by slice.
 };
 
 }  // namespace lockstep

@@ -3,19 +3,36 @@
 namespace lockstep {
 namespace {
 
+struct Function {
+  dnnl::algorithm algorithm;
+  float alpha = 0;
+  float beta = 0;
+};
+
+Function FunctionOf(Activation kind) {
+  using enum dnnl::algorithm;
+  // In the order of Activation.
+  constexpr auto kFunctions = std::to_array<Function>({{eltwise_relu_use_dst_for_bwd},
+                                                       {eltwise_tanh_use_dst_for_bwd},
+                                                       {eltwise_logistic_use_dst_for_bwd},
+                                                       {eltwise_gelu_erf},
+                                                       {eltwise_swish, 1},
+                                                       {eltwise_clip_v2, 0, 6},
+                                                       {eltwise_hardswish, 1.0F / 6, 0.5F},
+                                                       {eltwise_hardsigmoid, 1.0F / 6, 0.5F}});
+  return kFunctions[static_cast<size_t>(kind)];
+}
+
 dnnl::eltwise_forward::primitive_desc Forward(const OneDnn& onednn, Activation kind,
                                               int64_t count) {
-  const dnnl::algorithm algorithm =
-      kind == Activation::kRelu   ? dnnl::algorithm::eltwise_relu_use_dst_for_bwd
-      : kind == Activation::kTanh ? dnnl::algorithm::eltwise_tanh_use_dst_for_bwd
-                                  : dnnl::algorithm::eltwise_logistic_use_dst_for_bwd;
+  const auto [algorithm, alpha, beta] = FunctionOf(kind);
   return {onednn.engine(),
           dnnl::prop_kind::forward_training,
           algorithm,
           RowMajor({count}),
           RowMajor({count}),
-          0.0F,
-          0.0F,
+          alpha,
+          beta,
           onednn.attributes()};
 }
 
@@ -32,12 +49,14 @@ void CpuKernels::ActivateBackward(Activation kind, int64_t count, DevicePtr y, D
   const auto make = [&]() -> OneDnn::Recipe {
     const auto forward = Forward(onednn_, kind, count);
     const dnnl::memory::desc all = RowMajor({count});
-    return {dnnl::eltwise_backward::primitive_desc(onednn_.engine(), forward.get_algorithm(), all,
-                                                   all, all, 0.0F, 0.0F, forward,
-                                                   onednn_.attributes())};
+    return {dnnl::eltwise_backward::primitive_desc(
+        onednn_.engine(), forward.get_algorithm(), all, all, all, forward.get_alpha(),
+        forward.get_beta(), forward, onednn_.attributes())};
   };
   onednn_.Run(KeyOf("activate backward", kind, count), make,
-              {{DNNL_ARG_DST, y}, {DNNL_ARG_DIFF_DST, dy}, {DNNL_ARG_DIFF_SRC, dx}});
+              {{SlopeNeedsInput(kind) ? DNNL_ARG_SRC : DNNL_ARG_DST, y},
+               {DNNL_ARG_DIFF_DST, dy},
+               {DNNL_ARG_DIFF_SRC, dx}});
 }
 
 }  // namespace lockstep

@@ -23,6 +23,7 @@ class CpuKernels : public ReferenceKernels {
   void Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) override;
   void ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
                         DevicePtr dx) override;
+  void Softmax(int64_t rows, int64_t width, DevicePtr x, DevicePtr y) override;
   void BatchNorm(const Normalization& norm, bool training, DevicePtr y) override;
   void BatchNormBackward(const Normalization& norm,
                          const NormalizationGradients& gradients) override;

@@ -95,7 +95,8 @@ void CudaKernels::BatchNormBackward(const Normalization& norm,
   For(norm).BatchNormBackward(norm, gradients);
 }
 
-// A ConvLSTM goes step by step on this class, so that its convolutions reach cuDNN.
+// A ConvLSTM goes step by step on this class, so that its convolutions reach cuDNN. So does any
+// cell with lengths.
 void CudaKernels::Sequence(const SequenceSpec& spec, const SequenceArrays& arrays) {
   RnnDescriptors::Supports(spec) ? For(spec, arrays).Sequence(spec, arrays)
                                  : OwnKernels::Sequence(spec, arrays);

@@ -46,7 +46,7 @@ struct RnnDescriptors {
   // cuDNN has LSTM and GRU with dense products and tanh.
   static bool Supports(const SequenceSpec& spec) {
     return spec.from_input.is_dense() && spec.from_state.is_dense() &&
-           spec.activation == Activation::kTanh;
+           spec.activation == Activation::kTanh && !spec.is_ragged;
   }
 
   RnnDescriptors(const SequenceSpec& spec, cudnnMathType_t math,

@@ -92,6 +92,81 @@ struct AddKernel {
   float* sum;
 };
 
+struct MultiplyKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const { product[i] = a[i] * b[i]; }
+
+  const float* a;
+  const float* b;
+  float* product;
+};
+
+struct StretchKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t row = i / spec.inner;
+    const StretchSpec::Taps taps = spec.TapsOf(row % spec.new_length());
+    const float* line = x + row / spec.new_length() * spec.length * spec.inner + i % spec.inner;
+    y[i] = (1 - taps.share) * line[taps.first * spec.inner] +
+           taps.share * line[taps.second * spec.inner];
+  }
+
+  StretchSpec spec;
+  const float* x;
+  float* y;
+};
+
+// An item gathers from the new places that its old one has a share in, so it needs no atomics.
+struct StretchBackwardKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t row = i / spec.inner;
+    const int64_t old = row % spec.length;
+    const float* line = dy + row / spec.length * spec.new_length() * spec.inner + i % spec.inner;
+    const int64_t first = spec.is_linear && old > 0 ? old - 1 : old;
+    const int64_t last = spec.is_linear && old + 1 < spec.length ? old + 1 : old;
+    float sum = 0;
+    for (int64_t place = first * spec.factor; place < (last + 1) * spec.factor; ++place) {
+      const StretchSpec::Taps taps = spec.TapsOf(place);
+      sum += ((taps.first == old ? 1 - taps.share : 0) + (taps.second == old ? taps.share : 0)) *
+             line[place * spec.inner];
+    }
+    dx[i] = sum;
+  }
+
+  StretchSpec spec;
+  const float* dy;
+  float* dx;
+};
+
+struct ByLengthKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t row = i / width;
+    const float* from = first_step + row % steps < lengths[row / steps] ? within : beyond;
+    to[i] = from == nullptr ? 0 : from[i];
+  }
+
+  int64_t steps, width, first_step;
+  const int32_t* lengths;
+  const float* within;
+  const float* beyond;
+  float* to;
+};
+
+struct LastStepKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t row = i / width;
+    if (is_backward) {
+      to[i] = row % steps + 1 == lengths[row / steps] ? from[row / steps * width + i % width] : 0;
+    } else {
+      to[i] = lengths[row] > 0 ? from[(row * steps + lengths[row] - 1) * width + i % width] : 0;
+    }
+  }
+
+  int64_t steps, width;
+  bool is_backward;
+  const int32_t* lengths;
+  const float* from;
+  float* to;
+};
+
 struct ScaleKernel {
   LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const { to[i] = factor * from[i]; }
 

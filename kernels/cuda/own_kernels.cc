@@ -177,6 +177,46 @@ void OwnKernels::Scatter(const Lookup& lookup, DevicePtr dy, DevicePtr dtable) {
       ScatterKernel{lookup.count, lookup.width, lookup.ids.as<int32_t>(), dy.as(), dtable.as()});
 }
 
+void OwnKernels::Multiply(int64_t count, DevicePtr a, DevicePtr b, DevicePtr product) {
+  context_.Launch(count, MultiplyKernel{a.as(), b.as(), product.as()});
+}
+
+void OwnKernels::Softmax(int64_t rows, int64_t width, DevicePtr x, DevicePtr y) {
+  context_.Launch(rows, SoftmaxKernel{width, x.as(), nullptr, y.as()});
+}
+
+void OwnKernels::SoftmaxBackward(int64_t rows, int64_t width, DevicePtr y, DevicePtr dy,
+                                 DevicePtr dx) {
+  context_.Launch(rows, SoftmaxKernel{width, y.as(), dy.as(), dx.as()});
+}
+
+void OwnKernels::Stretch(const StretchSpec& spec, DevicePtr x, DevicePtr y) {
+  context_.Launch(spec.outer * spec.new_length() * spec.inner, StretchKernel{spec, x.as(), y.as()});
+}
+
+void OwnKernels::StretchBackward(const StretchSpec& spec, DevicePtr dy, DevicePtr dx) {
+  context_.Launch(spec.outer * spec.length * spec.inner,
+                  StretchBackwardKernel{spec, dy.as(), dx.as()});
+}
+
+void OwnKernels::ByLength(const Ragged& spec, DevicePtr within, DevicePtr beyond, DevicePtr to) {
+  context_.Launch(spec.samples * spec.steps * spec.width,
+                  ByLengthKernel{spec.steps, spec.width, spec.first_step,
+                                 spec.lengths.as<int32_t>(), within.as(), beyond.as(), to.as()});
+}
+
+void OwnKernels::LastStep(const Ragged& spec, DevicePtr x, DevicePtr y) {
+  context_.Launch(
+      spec.samples * spec.width,
+      LastStepKernel{spec.steps, spec.width, false, spec.lengths.as<int32_t>(), x.as(), y.as()});
+}
+
+void OwnKernels::LastStepBackward(const Ragged& spec, DevicePtr dy, DevicePtr dx) {
+  context_.Launch(
+      spec.samples * spec.steps * spec.width,
+      LastStepKernel{spec.steps, spec.width, true, spec.lengths.as<int32_t>(), dy.as(), dx.as()});
+}
+
 void OwnKernels::Cell(const CellStep& step) { CellBackward(step, {}, {}); }
 
 void OwnKernels::CellBackward(const CellStep& step, DevicePtr dh, DevicePtr carry) {
@@ -190,16 +230,16 @@ void OwnKernels::CellBackward(const CellStep& step, DevicePtr dh, DevicePtr carr
 void OwnKernels::SumScores(const Score& score, DevicePtr sum, DevicePtr gradient) {
   const float scale = 1 / static_cast<float>(score.terms_per_sample);
   if (score.kind != Score::kCrossEntropy && score.kind != Score::kTopK) {
-    SumColumns(
-        score.rows * score.width, 1,
-        ScoreTerm{score.kind, scale, score.prediction.as(), score.target.as(), gradient.as()}, sum,
-        scale);
+    SumColumns(score.rows * score.width, 1,
+               ScoreTerm{score.kind, scale, score.prediction.as(), score.target.as(),
+                         score.weights.as(), gradient.as()},
+               sum, scale);
     return;
   }
   float* scores = memory_.Workspace(score.rows).as();
-  context_.Launch(score.rows,
-                  ClassScoreKernel{score.kind, score.width, score.k, scale, score.prediction.as(),
-                                   score.target.as<int32_t>(), gradient.as(), scores});
+  context_.Launch(score.rows, ClassScoreKernel{score.kind, score.width, score.k, scale,
+                                               score.prediction.as(), score.target.as<int32_t>(),
+                                               score.weights.as(), gradient.as(), scores});
   SumColumns(score.rows, 1, StoredTerm{1, scores}, sum, scale);
 }
 

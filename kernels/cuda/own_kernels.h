@@ -50,6 +50,15 @@ class OwnKernels : public Kernels {
   void RandomNormal(const SampleNoise& noise, DevicePtr y) override;
   void Gather(const Lookup& lookup, DevicePtr table, DevicePtr y) override;
   void Scatter(const Lookup& lookup, DevicePtr dy, DevicePtr dtable) override;
+  void Multiply(int64_t count, DevicePtr a, DevicePtr b, DevicePtr product) override;
+  void Softmax(int64_t rows, int64_t width, DevicePtr x, DevicePtr y) override;
+  void SoftmaxBackward(int64_t rows, int64_t width, DevicePtr y, DevicePtr dy,
+                       DevicePtr dx) override;
+  void Stretch(const StretchSpec& spec, DevicePtr x, DevicePtr y) override;
+  void StretchBackward(const StretchSpec& spec, DevicePtr dy, DevicePtr dx) override;
+  void ByLength(const Ragged& spec, DevicePtr within, DevicePtr beyond, DevicePtr to) override;
+  void LastStep(const Ragged& spec, DevicePtr x, DevicePtr y) override;
+  void LastStepBackward(const Ragged& spec, DevicePtr dy, DevicePtr dx) override;
   void Cell(const CellStep& step) override;
   void CellBackward(const CellStep& step, DevicePtr dh, DevicePtr carry) override;
   void SumScores(const Score& score, DevicePtr sum, DevicePtr gradient) override;

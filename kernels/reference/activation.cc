@@ -14,4 +14,25 @@ void ReferenceKernels::ActivateBackward(Activation kind, int64_t count, DevicePt
     dx.as()[i] = static_cast<float>(SlopeAt(kind, y.as()[i]) * dy.as()[i]);
 }
 
+void ReferenceKernels::Softmax(int64_t rows, int64_t width, DevicePtr x, DevicePtr y) {
+  for (int64_t first = 0; first < rows * width; first += width) {
+    const float* logits = x.as() + first;
+    const double largest = *std::max_element(logits, logits + width);
+    double total = 0;
+    for (int64_t j = 0; j < width; ++j) total += std::exp(logits[j] - largest);
+    for (int64_t j = 0; j < width; ++j)
+      y.as()[first + j] = static_cast<float>(std::exp(logits[j] - largest) / total);
+  }
+}
+
+void ReferenceKernels::SoftmaxBackward(int64_t rows, int64_t width, DevicePtr y, DevicePtr dy,
+                                       DevicePtr dx) {
+  for (int64_t first = 0; first < rows * width; first += width) {
+    double mean = 0;
+    for (int64_t at = first; at < first + width; ++at) mean += double{y.as()[at]} * dy.as()[at];
+    for (int64_t at = first; at < first + width; ++at)
+      dx.as()[at] = static_cast<float>(y.as()[at] * (dy.as()[at] - mean));
+  }
+}
+
 }  // namespace lockstep

@@ -37,6 +37,10 @@ void ReferenceKernels::Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr su
   for (int64_t i = 0; i < count; ++i) sum.as()[i] = a.as()[i] + b.as()[i];
 }
 
+void ReferenceKernels::Multiply(int64_t count, DevicePtr a, DevicePtr b, DevicePtr product) {
+  for (int64_t i = 0; i < count; ++i) product.as()[i] = a.as()[i] * b.as()[i];
+}
+
 void ReferenceKernels::Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) {
   for (int64_t i = 0; i < count; ++i) to.as()[i] = factor * from.as()[i];
 }

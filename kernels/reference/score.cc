@@ -49,18 +49,25 @@ std::pair<double, double> Term(Score::Kind kind, double prediction, double targe
 void ReferenceKernels::SumScores(const Score& score, DevicePtr sum, DevicePtr gradient) {
   const double scale = 1 / static_cast<double>(score.terms_per_sample);
   double total = 0;
+  const auto weight_of = [&](int64_t term) {
+    return score.weights ? score.weights.as()[term] : 1.0;
+  };
   for (int64_t row = 0; row < score.rows; ++row) {
     const int64_t first = row * score.width;
     const std::span<const float> values(score.prediction.as() + first, score.width);
     if (score.kind == Score::kCrossEntropy) {
-      total += CrossEntropy(values, score.target.as<int32_t>()[row], scale, gradient + first);
+      total += weight_of(row) * CrossEntropy(values, score.target.as<int32_t>()[row],
+                                             scale * weight_of(row), gradient + first);
     } else if (score.kind == Score::kTopK) {
-      total += IsInTopK(values, score.target.as<int32_t>()[row], score.k) ? 1 : 0;
+      total += IsInTopK(values, score.target.as<int32_t>()[row], score.k) ? weight_of(row) : 0;
     } else {
-      for (int64_t j = 0; j < score.width; ++j) {
-        const auto [term, slope] = Term(score.kind, values[j], score.target.as()[first + j]);
-        total += term;
-        if (gradient) gradient.as()[first + j] = static_cast<float>(scale * slope);
+      for (int64_t at = first; at < first + score.width; ++at) {
+        const double weight = weight_of(at);
+        const auto [term, slope] =
+            weight == 0 ? std::pair(0.0, 0.0)
+                        : Term(score.kind, values[at - first], score.target.as()[at]);
+        total += weight * term;
+        if (gradient) gradient.as()[at] = static_cast<float>(scale * weight * slope);
       }
     }
   }

@@ -7,7 +7,8 @@ Layer::Traits CellLayer::traits() const {
   return {.state_values = kStepwisePadding,
           .state_values_per_sample = StepwiseStateValues(spec_),
           .flops_per_sample = steps * spec_.from_input.flops() +
-                              (has_h0_ ? steps : steps - 1) * spec_.from_state.flops()};
+                              (has_h0_ ? steps : steps - 1) * spec_.from_state.flops(),
+          .index_input = spec_.is_ragged ? LengthsInput() : -1};
 }
 
 void CellLayer::Forward(const Pass& pass) const {
@@ -31,7 +32,7 @@ SequenceArrays CellLayer::Arrays(const Pointers& inputs, const Pointers& outputs
                                  const Pointers& tensors, DevicePtr state) const {
   return {.x = inputs[0],
           .h0 = has_h0_ ? inputs[1] : DevicePtr(),
-          .c0 = has_c0_ ? inputs.back() : DevicePtr(),
+          .c0 = has_c0_ ? inputs[LengthsInput() - 1] : DevicePtr(),
           .y = outputs[0],
           .last_h = outputs[1],
           .last_c = outputs.size() > 2 ? outputs[2] : DevicePtr(),
@@ -39,7 +40,8 @@ SequenceArrays CellLayer::Arrays(const Pointers& inputs, const Pointers& outputs
           .state_weights = tensors[1],
           .input_bias = tensors[2],
           .state_bias = tensors[3],
-          .state = state};
+          .state = state,
+          .lengths = spec_.is_ragged ? inputs[LengthsInput()] : DevicePtr()};
 }
 
 }  // namespace lockstep

@@ -6,7 +6,7 @@ namespace lockstep {
 
 // One recurrent cell run over a sequence in one direction; see SequenceSpec.
 //
-//   inputs:   x; then h0 and c0, where given
+//   inputs:   x; then h0, c0 and the lengths, where given
 //   outputs:  every step's h; the last h; for an LSTM, the last c
 //   tensors:  input weights, state weights, input bias, state bias
 class CellLayer : public Layer {
@@ -21,6 +21,7 @@ class CellLayer : public Layer {
  private:
   using Pointers = std::vector<DevicePtr>;
 
+  int LengthsInput() const { return 1 + (has_h0_ ? 1 : 0) + (has_c0_ ? 1 : 0); }
   SequenceSpec SpecFor(int64_t batch) const;
   SequenceArrays Arrays(const Pointers& inputs, const Pointers& outputs, const Pointers& tensors,
                         DevicePtr state) const;

@@ -18,14 +18,15 @@ class ConvLayer : public Layer {
 
   void Backward(const Pass& pass) const override {
     const ConvSpec spec = SpecFor(pass);
-    pass.kernels->ConvBackwardWeights(spec, pass.inputs[0], pass.output_gradients[0],
-                                      pass.tensor_sums[0], Bias(pass.tensor_sums));
+    if (!pass.is_frozen)
+      pass.kernels->ConvBackwardWeights(spec, pass.inputs[0], pass.output_gradients[0],
+                                        pass.tensor_sums[0], Bias(pass.tensor_sums));
     if (pass.input_gradients[0])
       pass.kernels->ConvBackwardData(spec, pass.output_gradients[0], pass.tensors[0],
                                      pass.input_gradients[0]);
   }
 
- private:
+ protected:
   static DevicePtr Bias(const std::vector<DevicePtr>& tensors) {
     return tensors.size() > 1 ? tensors[1] : DevicePtr();
   }
@@ -39,13 +40,58 @@ class ConvLayer : public Layer {
   const ConvSpec spec_;
 };
 
-absl::StatusOr<std::vector<int>> AddWeights(const Shape& shape, bool bias, GraphBuilder& builder) {
+// Its passes are those of the convolution from its output to its input, the other way round.
+class TransposedConvLayer : public ConvLayer {
+ public:
+  using ConvLayer::ConvLayer;
+
+  Traits traits() const override {
+    return {.state_values_per_sample = spec_.input_values(), .flops_per_sample = spec_.flops()};
+  }
+
+  void Forward(const Pass& pass) const override {
+    const ConvSpec spec = SpecFor(pass);
+    pass.kernels->ConvBackwardData(spec, pass.inputs[0], pass.tensors[0], pass.outputs[0]);
+    if (!Bias(pass.tensors)) return;
+    pass.kernels->CopyRows(spec.input_values() / spec.in_channels, spec.in_channels,
+                           Bias(pass.tensors), 0, pass.state, spec.in_channels);
+    pass.kernels->Add(spec.input_values(), pass.outputs[0], pass.state, pass.outputs[0]);
+  }
+
+  void Backward(const Pass& pass) const override {
+    const ConvSpec spec = SpecFor(pass);
+    const DevicePtr dy = pass.output_gradients[0];
+    if (pass.input_gradients[0])
+      pass.kernels->Conv(spec, dy, pass.tensors[0], {}, pass.input_gradients[0]);
+    if (pass.is_frozen) return;
+    pass.kernels->ConvBackwardWeights(spec, dy, pass.inputs[0], pass.tensor_sums[0], {});
+    if (Bias(pass.tensor_sums))
+      pass.kernels->SumRows(spec.input_values() / spec.in_channels, spec.in_channels, dy,
+                            Bias(pass.tensor_sums));
+  }
+};
+
+absl::Status CheckChannels(int64_t groups, int64_t of_input, int64_t own) {
+  RETURN_IF_ERROR(CheckRange("channels", own, 1));
+  RETURN_IF_ERROR(CheckRange("groups", groups, 1));
+  if (of_input % groups == 0 && own % groups == 0) return absl::OkStatus();
+  return BadInput(groups, " groups must divide both the ", of_input,
+                  " channels of its input and its own ", own);
+}
+
+Shape WeightShape(const ConvSpec& spec, size_t axes) {
+  return WithAxes({spec.out_channels, spec.in_channels / spec.groups}, spec.window.kernel, axes);
+}
+
+// `biases` may be 0.
+absl::StatusOr<std::vector<int>> AddWeights(const Shape& shape, int64_t biases,
+                                            GraphBuilder& builder) {
   const int64_t fan_in =
       CheckedNumValues(std::span(shape).subspan(1), GraphBuilder::kMaxValues).value_or(1);
   std::vector<int> tensors;
   ASSIGN_OR_RETURN(tensors.emplace_back(), builder.AddUniformWeight("weight", shape, fan_in));
-  if (bias) {
-    ASSIGN_OR_RETURN(tensors.emplace_back(), builder.AddUniformWeight("bias", {shape[0]}, fan_in));
+  if (biases > 0) {
+    ASSIGN_OR_RETURN(tensors.emplace_back(), builder.AddUniformWeight("bias", {biases}, fan_in));
   }
   return tensors;
 }
@@ -54,8 +100,6 @@ absl::StatusOr<std::vector<int>> AddWeights(const Shape& shape, bool bias, Graph
 
 absl::StatusOr<int> AddConv(const proto::Layer::Conv& options, int input, GraphBuilder& builder) {
   const Value x = builder.value(input);
-  RETURN_IF_ERROR(CheckRange("channels", options.channels(), 1));
-  RETURN_IF_ERROR(CheckRange("groups", options.groups(), 1));
   ASSIGN_OR_RETURN(const Window window, MakeWindow({options.kernel(), options.stride(),
                                                     options.padding(), options.dilation()},
                                                    x.shape, x));
@@ -63,18 +107,35 @@ absl::StatusOr<int> AddConv(const proto::Layer::Conv& options, int input, GraphB
                          .out_channels = options.channels(),
                          .groups = options.groups(),
                          .window = window};
-  if (spec.in_channels % spec.groups != 0 || spec.out_channels % spec.groups != 0) {
-    return BadInput(spec.groups, " groups must divide both the ", spec.in_channels,
-                    " channels of its input and its own ", spec.out_channels);
-  }
+  RETURN_IF_ERROR(CheckChannels(spec.groups, spec.in_channels, spec.out_channels));
   const size_t axes = x.shape.size() - 1;
   ASSIGN_OR_RETURN(
       const std::vector<int> tensors,
-      AddWeights(WithAxes({spec.out_channels, spec.in_channels / spec.groups}, window.kernel, axes),
-                 options.bias(), builder));
+      AddWeights(WeightShape(spec, axes), options.bias() ? spec.out_channels : 0, builder));
   ASSIGN_OR_RETURN(input, InLayout(input, 0, builder));
   return builder.AddNodeWithOutput(std::make_shared<ConvLayer>(spec), {input}, tensors,
                                    WithAxes({spec.out_channels}, window.output(), axes), 0);
+}
+
+absl::StatusOr<int> AddTransposedConv(const proto::Layer::TransposedConv& options, int input,
+                                      GraphBuilder& builder) {
+  const Value x = builder.value(input);
+  ASSIGN_OR_RETURN(const Window window,
+                   MakeTransposedWindow(
+                       {options.kernel(), options.stride(), options.padding(), options.dilation()},
+                       options.output_padding(), x));
+  RETURN_IF_ERROR(CheckChannels(options.groups(), x.shape[0], options.channels()));
+  const ConvSpec spec = {.in_channels = options.channels(),
+                         .out_channels = x.shape[0],
+                         .groups = options.groups(),
+                         .window = window};
+  const size_t axes = x.shape.size() - 1;
+  ASSIGN_OR_RETURN(
+      const std::vector<int> tensors,
+      AddWeights(WeightShape(spec, axes), options.bias() ? options.channels() : 0, builder));
+  ASSIGN_OR_RETURN(input, InLayout(input, 0, builder));
+  return builder.AddNodeWithOutput(std::make_shared<TransposedConvLayer>(spec), {input}, tensors,
+                                   WithAxes({options.channels()}, window.input, axes), 0);
 }
 
 absl::StatusOr<int> AddDense(const proto::Layer::Dense& options, int input, GraphBuilder& builder) {
@@ -85,7 +146,8 @@ absl::StatusOr<int> AddDense(const proto::Layer::Dense& options, int input, Grap
                          .in_channels = shape.back(),
                          .out_channels = options.units()};
   ASSIGN_OR_RETURN(const std::vector<int> tensors,
-                   AddWeights({spec.out_channels, spec.in_channels}, options.bias(), builder));
+                   AddWeights({spec.out_channels, spec.in_channels},
+                              options.bias() ? spec.out_channels : 0, builder));
   ASSIGN_OR_RETURN(input, InLayout(input, kRowMajor, builder));
   shape.back() = spec.out_channels;
   return builder.AddNodeWithOutput(std::make_shared<ConvLayer>(spec), {input}, tensors, shape);

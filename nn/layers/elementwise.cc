@@ -9,14 +9,18 @@ class ActivationLayer : public Layer {
  public:
   ActivationLayer(Activation kind, int64_t size) : kind_(kind), size_(size) {}
 
-  Traits traits() const override { return {.works_in_place = true, .backward_reads_output = true}; }
+  Traits traits() const override {
+    return {.works_in_place = !SlopeNeedsInput(kind_),
+            .backward_reads_output = !SlopeNeedsInput(kind_)};
+  }
 
   void Forward(const Pass& pass) const override {
     pass.kernels->Activate(kind_, pass.batch * size_, pass.inputs[0], pass.outputs[0]);
   }
 
   void Backward(const Pass& pass) const override {
-    pass.kernels->ActivateBackward(kind_, pass.batch * size_, pass.outputs[0],
+    pass.kernels->ActivateBackward(kind_, pass.batch * size_,
+                                   SlopeNeedsInput(kind_) ? pass.inputs[0] : pass.outputs[0],
                                    pass.output_gradients[0], pass.input_gradients[0]);
   }
 
@@ -72,6 +76,48 @@ class SumLayer : public Layer {
   const int64_t size_;
 };
 
+class ProductLayer : public Layer {
+ public:
+  explicit ProductLayer(int64_t size) : size_(size) {}
+
+  Traits traits() const override { return {}; }
+
+  void Forward(const Pass& pass) const override {
+    pass.kernels->Multiply(pass.batch * size_, pass.inputs[0], pass.inputs[1], pass.outputs[0]);
+  }
+
+  void Backward(const Pass& pass) const override {
+    for (const int i : {0, 1}) {
+      if (!pass.input_gradients[i]) continue;
+      pass.kernels->Multiply(pass.batch * size_, pass.output_gradients[0], pass.inputs[1 - i],
+                             pass.input_gradients[i]);
+    }
+  }
+
+ private:
+  const int64_t size_;
+};
+
+class SoftmaxLayer : public Layer {
+ public:
+  SoftmaxLayer(int64_t rows, int64_t width) : rows_(rows), width_(width) {}
+
+  Traits traits() const override { return {.backward_reads_output = true}; }
+
+  void Forward(const Pass& pass) const override {
+    pass.kernels->Softmax(pass.batch * rows_, width_, pass.inputs[0], pass.outputs[0]);
+  }
+
+  void Backward(const Pass& pass) const override {
+    pass.kernels->SoftmaxBackward(pass.batch * rows_, width_, pass.outputs[0],
+                                  pass.output_gradients[0], pass.input_gradients[0]);
+  }
+
+ private:
+  const int64_t rows_;
+  const int64_t width_;
+};
+
 }  // namespace
 
 absl::StatusOr<int> AddActivation(Activation kind, int input, GraphBuilder& builder) {
@@ -87,7 +133,8 @@ absl::StatusOr<int> AddDropout(const proto::Layer::Dropout& options, int input,
                     options.has_rate() ? ", not " + NumberText(options.rate()) : "");
   }
   const Value x = builder.value(input);
-  const uint64_t salt = Random().For("dropout").For(builder.layer_name()).key();
+  const Random random = Random().For("dropout").For(builder.layer_name());
+  const uint64_t salt = (builder.step() ? random.For(*builder.step()) : random).key();
   return builder.AddNodeWithOutput(std::make_shared<DropoutLayer>(options.rate(), x.size(), salt),
                                    {input}, {}, x.shape, x.channel_axis);
 }
@@ -104,6 +151,38 @@ absl::StatusOr<int> AddSum(const std::vector<int>& inputs, GraphBuilder& builder
   }
   return builder.AddNodeWithOutput(std::make_shared<SumLayer>(first.size()), terms, {}, first.shape,
                                    first.channel_axis);
+}
+
+absl::StatusOr<int> AddProduct(const std::vector<int>& inputs, GraphBuilder& builder) {
+  const Value whole =
+      builder.value(std::ranges::max(inputs, {}, [&](int id) { return builder.value(id).size(); }));
+  std::optional<int> product;
+  for (int factor : inputs) {
+    if (const Value x = builder.value(factor); x.shape != whole.shape) {
+      if (x.shape.empty() || whole.shape.empty() || x.shape[0] != whole.shape[0] ||
+          x.size() != x.shape[0])
+        return ShapeError(x, absl::StrCat(ShapeText(whole.shape), ", like ", Quoted(whole.name),
+                                          ", or one value for each place on that first axis"));
+      ASSIGN_OR_RETURN(factor, AddSpread(factor, whole.shape, builder));
+    }
+    ASSIGN_OR_RETURN(factor, InLayout(factor, whole.channel_axis, builder));
+    ASSIGN_OR_RETURN(
+        product, !product ? factor
+                          : builder.AddNodeWithOutput(std::make_shared<ProductLayer>(whole.size()),
+                                                      {*product, factor}, {}, whole.shape,
+                                                      whole.channel_axis));
+  }
+  return *product;
+}
+
+absl::StatusOr<int> AddSoftmax(const proto::Layer::Softmax& options, int input,
+                               GraphBuilder& builder) {
+  const Value x = builder.value(input);
+  ASSIGN_OR_RETURN(const int axis, AxisOf(x, options.axis()));
+  ASSIGN_OR_RETURN(input, InLayout(input, axis, builder));
+  return builder.AddNodeWithOutput(
+      std::make_shared<SoftmaxLayer>(x.size() / x.shape[axis], x.shape[axis]), {input}, {}, x.shape,
+      axis + 1 == std::ssize(x.shape) ? kRowMajor : axis);
 }
 
 }  // namespace lockstep

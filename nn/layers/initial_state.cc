@@ -22,9 +22,9 @@ class RandomStateLayer : public Layer {
 };
 
 // Gives every sample a copy of its one tensor.
-class LearnedStateLayer : public Layer {
+class ParameterLayer : public Layer {
  public:
-  explicit LearnedStateLayer(int64_t size) : size_(size) {}
+  explicit ParameterLayer(int64_t size) : size_(size) {}
 
   Traits traits() const override { return {}; }
   void Forward(const Pass& pass) const override {
@@ -47,8 +47,8 @@ absl::StatusOr<int> AddSource(const std::string& name, const std::string& source
   }
   if (source == "learned") {
     ASSIGN_OR_RETURN(const int tensor, builder.AddTensor(name, state.shape, {}));
-    return builder.AddNodeWithOutput(std::make_shared<LearnedStateLayer>(state.size()), {},
-                                     {tensor}, state.shape);
+    return builder.AddNodeWithOutput(std::make_shared<ParameterLayer>(state.size()), {}, {tensor},
+                                     state.shape);
   }
   ASSIGN_OR_RETURN(const int given, builder.Find(source));
   const Value value = builder.value(given);
@@ -61,6 +61,17 @@ absl::StatusOr<int> AddSource(const std::string& name, const std::string& source
 }
 
 }  // namespace
+
+absl::StatusOr<int> AddParameter(const proto::Layer::Parameter& options, GraphBuilder& builder) {
+  const Shape shape(options.shape().begin(), options.shape().end());
+  if (shape.empty() || !(std::abs(options.value()) <= 1e30))
+    return BadInput("it needs a shape, and a finite value");
+  proto::TensorSpec spec;
+  spec.set_constant(static_cast<float>(options.value()));
+  ASSIGN_OR_RETURN(const int tensor, builder.AddTensor("weight", shape, spec));
+  return builder.AddNodeWithOutput(std::make_shared<ParameterLayer>(NumValues(shape)), {}, {tensor},
+                                   shape);
+}
 
 absl::StatusOr<std::optional<int>> AddInitialState(const std::string& name,
                                                    const std::string& source, const Value& state,

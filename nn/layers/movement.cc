@@ -28,24 +28,25 @@ class TransposeLayer : public Layer {
   const int64_t b_;
 };
 
-// Takes `width` values at `offset` from each sample of `size`. The whole of it is a reshape.
+// Takes `width` values at `offset` from each of a sample's rows of `size`. All of them is a
+// reshape.
 class PartLayer : public Layer {
  public:
-  PartLayer(int64_t size, int64_t offset, int64_t width)
-      : size_(size), offset_(offset), width_(width) {}
+  PartLayer(int64_t size, int64_t offset, int64_t width, int64_t rows = 1)
+      : size_(size), offset_(offset), width_(width), rows_(rows) {}
 
   Traits traits() const override { return {.works_in_place = width_ == size_}; }
 
   void Forward(const Pass& pass) const override {
     if (pass.inputs[0] != pass.outputs[0])
-      pass.kernels->CopyRows(pass.batch, width_, pass.inputs[0] + offset_, size_, pass.outputs[0],
-                             width_);
+      pass.kernels->CopyRows(pass.batch * rows_, width_, pass.inputs[0] + offset_, size_,
+                             pass.outputs[0], width_);
   }
 
   void Backward(const Pass& pass) const override {
     if (pass.input_gradients[0] == pass.output_gradients[0]) return;
-    if (width_ < size_) pass.kernels->Fill(pass.batch * size_, 0, pass.input_gradients[0]);
-    pass.kernels->CopyRows(pass.batch, width_, pass.output_gradients[0], width_,
+    if (width_ < size_) pass.kernels->Fill(pass.batch * rows_ * size_, 0, pass.input_gradients[0]);
+    pass.kernels->CopyRows(pass.batch * rows_, width_, pass.output_gradients[0], width_,
                            pass.input_gradients[0] + offset_, size_);
   }
 
@@ -53,6 +54,7 @@ class PartLayer : public Layer {
   const int64_t size_;
   const int64_t offset_;
   const int64_t width_;
+  const int64_t rows_;
 };
 
 // Input i is [rows, widths[i]] for each sample, and the output has them side by side.
@@ -102,6 +104,17 @@ bool IsRowMajorAnyway(const Shape& shape, int channel_axis) {
          NumValues(std::span(shape).subspan(channel_axis + 1)) == 1;
 }
 
+// A layout in which a value can be cut along an axis, and the rows that then each have all of it.
+struct Rows {
+  Rows(const Value& value, int axis)
+      : layout(value.channel_axis == axis ? axis : kRowMajor),
+        count(layout == kRowMajor ? NumValues(std::span(value.shape).first(axis))
+                                  : value.size() / value.shape[axis]) {}
+
+  int layout;
+  int64_t count;
+};
+
 }  // namespace
 
 absl::StatusOr<int> InLayout(int input, int channel_axis, GraphBuilder& builder) {
@@ -138,13 +151,8 @@ absl::StatusOr<int> AddPart(int input, int64_t index, const Value& part, GraphBu
 absl::StatusOr<int> AddConcat(int64_t axis, const std::vector<int>& inputs, GraphBuilder& builder) {
   const Value first = builder.value(inputs[0]);
   const int64_t rank = std::ssize(first.shape);
-  if (axis < -rank || axis >= rank)
-    return BadInput(Quoted(first.name), " has the shape ", ShapeText(first.shape),
-                    ", and so no axis ", axis);
-  if (axis < 0) axis += rank;
-  const int layout = first.channel_axis == axis ? first.channel_axis : kRowMajor;
-  const int64_t rows = layout == kRowMajor ? NumValues(std::span(first.shape).first(axis))
-                                           : first.size() / first.shape[axis];
+  ASSIGN_OR_RETURN(axis, AxisOf(first, axis));
+  const auto [layout, rows] = Rows(first, static_cast<int>(axis));
   Shape shape = first.shape;
   shape[axis] = 0;
   std::vector<int> parts;
@@ -162,6 +170,38 @@ absl::StatusOr<int> AddConcat(int64_t axis, const std::vector<int>& inputs, Grap
   }
   return builder.AddNodeWithOutput(std::make_shared<ConcatLayer>(rows, widths), parts, {}, shape,
                                    layout);
+}
+
+absl::StatusOr<int> AddStack(const std::vector<int>& inputs, GraphBuilder& builder) {
+  const Value first = builder.value(inputs[0]);
+  std::vector<int> parts;
+  for (const int input : inputs) {
+    ASSIGN_OR_RETURN(parts.emplace_back(), InLayout(input, first.channel_axis, builder));
+  }
+  Shape shape = first.shape;
+  shape.insert(shape.begin(), std::ssize(inputs));
+  return builder.AddNodeWithOutput(
+      std::make_shared<ConcatLayer>(1, std::vector(inputs.size(), first.size())), parts, {}, shape,
+      first.channel_axis == kRowMajor ? kRowMajor : first.channel_axis + 1);
+}
+
+absl::StatusOr<int> AddSlice(const proto::Layer::Slice& options, int input, GraphBuilder& builder) {
+  const Value x = builder.value(input);
+  ASSIGN_OR_RETURN(const int axis, AxisOf(x, options.axis()));
+  const int64_t size = x.shape[axis];
+  const auto place = [&](int64_t given) { return given < 0 ? given + size : given; };
+  const Range range = {place(options.begin()), options.has_end() ? place(options.end()) : size};
+  if (range.empty() || range.begin < 0 || range.end > size)
+    return BadInput("axis ", axis, " of ", Quoted(x.name), " ", ShapeText(x.shape),
+                    " has no part from ", range.begin, " to ", range.end);
+  const auto [layout, rows] = Rows(x, axis);
+  const int64_t inner = x.size() / rows / size;
+  Shape shape = x.shape;
+  shape[axis] = range.size();
+  ASSIGN_OR_RETURN(input, InLayout(input, layout, builder));
+  return builder.AddNodeWithOutput(
+      std::make_shared<PartLayer>(size * inner, range.begin * inner, range.size() * inner, rows),
+      {input}, {}, shape, layout);
 }
 
 }  // namespace lockstep

@@ -102,6 +102,100 @@ class LayerNormLayer : public Layer {
   const bool needs_input_gradient_;
 };
 
+// A BatchNorm whose statistics are frozen; or without any, a scale and a shift for each channel.
+// Tensors: perhaps mean and variance; shift; perhaps scale.
+class ChannelScaleLayer : public Layer {
+ public:
+  ChannelScaleLayer(const Normalization& sizes, bool has_statistics)
+      : sizes_(sizes), shift_(has_statistics ? 2 : 0) {}
+
+  Traits traits() const override {
+    return {.state_values = 2 * RowValues(),
+            .state_values_per_sample = sizes_.positions * sizes_.channels};
+  }
+
+  void Forward(const Pass& pass) const override {
+    pass.kernels->Fill(sizes_.channels, 1, Ones(pass));
+    pass.kernels->BatchNorm(Arguments(pass), /*training=*/false, pass.outputs[0]);
+  }
+
+  void Backward(const Pass& pass) const override {
+    const DevicePtr dy = pass.output_gradients[0];
+    Normalization back = Arguments(pass);
+    back.x = dy;
+    back.mean = back.shift = Zeros(pass);
+    if (pass.input_gradients[0])
+      pass.kernels->BatchNorm(back, /*training=*/false, pass.input_gradients[0]);
+    if (pass.is_frozen) return;
+    pass.kernels->SumRows(back.rows(), back.channels, dy, pass.tensor_sums[shift_]);
+    if (!HasScale(pass)) return;
+    Normalization unscaled = Arguments(pass);
+    unscaled.scale = Ones(pass);
+    unscaled.shift = Zeros(pass);
+    const DevicePtr terms = pass.state + 2 * RowValues();
+    pass.kernels->BatchNorm(unscaled, /*training=*/false, terms);
+    pass.kernels->Multiply(back.rows() * back.channels, terms, dy, terms);
+    pass.kernels->SumRows(back.rows(), back.channels, terms, pass.tensor_sums[shift_ + 1]);
+  }
+
+ private:
+  int64_t RowValues() const { return RoundUp(sizes_.channels, kArrayAlignValues); }
+  static DevicePtr Zeros(const Pass& pass) { return pass.state; }  // Nothing writes there.
+  DevicePtr Ones(const Pass& pass) const { return pass.state + RowValues(); }
+  bool HasScale(const Pass& pass) const { return pass.tensors.size() > shift_ + 1; }
+
+  Normalization Arguments(const Pass& pass) const {
+    return {pass.batch,
+            sizes_.positions,
+            sizes_.channels,
+            sizes_.epsilon,
+            pass.inputs[0],
+            HasScale(pass) ? pass.tensors[shift_ + 1] : Ones(pass),
+            pass.tensors[shift_],
+            shift_ > 0 ? pass.tensors[0] : Zeros(pass),
+            shift_ > 0 ? pass.tensors[1] : Ones(pass)};
+  }
+
+  const Normalization sizes_;
+  const size_t shift_;  // Its place among the tensors.
+};
+
+// A LayerNorm without tensors.
+class StandardizeLayer : public Layer {
+ public:
+  explicit StandardizeLayer(const Normalization& sizes) : sizes_(sizes) {}
+
+  Traits traits() const override {
+    return {.state_values = kRows * RowValues(), .state_values_per_sample = 2 * sizes_.positions};
+  }
+
+  void Forward(const Pass& pass) const override {
+    pass.kernels->Fill(sizes_.channels, 1, Row(pass, kOnesRow));
+    pass.kernels->LayerNorm(Arguments(pass), pass.outputs[0]);
+  }
+
+  void Backward(const Pass& pass) const override {
+    pass.kernels->LayerNormBackward(Arguments(pass),
+                                    {pass.output_gradients[0], pass.input_gradients[0],
+                                     Row(pass, kUnusedScale), Row(pass, kUnusedShift)});
+  }
+
+ private:
+  enum : uint8_t { kZerosRow, kOnesRow, kUnusedScale, kUnusedShift, kRows };
+
+  int64_t RowValues() const { return RoundUp(sizes_.channels, kArrayAlignValues); }
+  DevicePtr Row(const Pass& pass, int64_t row) const { return pass.state + row * RowValues(); }
+
+  Normalization Arguments(const Pass& pass) const {
+    return {
+        pass.batch,           sizes_.positions, sizes_.channels,
+        sizes_.epsilon,       pass.inputs[0],   Row(pass, kOnesRow),
+        Row(pass, kZerosRow), Row(pass, kRows), Row(pass, kRows) + pass.batch * sizes_.positions};
+  }
+
+  const Normalization sizes_;
+};
+
 proto::TensorSpec Constant(float value) {
   proto::TensorSpec spec;
   spec.set_constant(value);
@@ -140,6 +234,13 @@ absl::StatusOr<int> AddBatchNorm(const proto::Layer::BatchNorm& options, int inp
                      builder.AddTensor("weight", {sizes.channels}, Constant(1)));
   }
   ASSIGN_OR_RETURN(input, InLayout(input, 0, builder));
+  const bool is_fixed = builder.graph().tensors[tensors[0]].is_frozen();
+  if (is_fixed != builder.graph().tensors[tensors[1]].is_frozen())
+    return BadInput("--freeze must name both of its running statistics, or neither");
+  if (is_fixed)
+    return builder.AddNodeWithOutput(
+        std::make_shared<ChannelScaleLayer>(sizes, /*has_statistics=*/true), {input}, tensors,
+        x.shape, 0);
   return builder.AddNodeWithOutput(std::make_shared<BatchNormLayer>(sizes, x.needs_gradient),
                                    {input}, tensors, x.shape, 0);
 }
@@ -157,6 +258,27 @@ absl::StatusOr<int> AddLayerNorm(const proto::Layer::LayerNorm& options, int inp
   ASSIGN_OR_RETURN(input, InLayout(input, kRowMajor, builder));
   return builder.AddNodeWithOutput(std::make_shared<LayerNormLayer>(sizes, x.needs_gradient),
                                    {input}, {scale, shift}, x.shape);
+}
+
+absl::StatusOr<int> AddGroupNorm(const proto::Layer::GroupNorm& options, int input,
+                                 GraphBuilder& builder) {
+  const Value x = builder.value(input);
+  RETURN_IF_ERROR(CheckRange("groups", options.groups(), 1));
+  if (x.shape.empty() || x.shape[0] % options.groups() != 0)
+    return ShapeError(
+        x, absl::StrCat("[channels, ...] with a multiple of ", options.groups(), " channels"));
+  ASSIGN_OR_RETURN(const Normalization groups,
+                   Sizes(x, x.size() / options.groups(), options.epsilon()));
+  ASSIGN_OR_RETURN(input, InLayout(input, kRowMajor, builder));
+  ASSIGN_OR_RETURN(input, builder.AddNodeWithOutput(std::make_shared<StandardizeLayer>(groups),
+                                                    {input}, {}, x.shape));
+  ASSIGN_OR_RETURN(input, InLayout(input, 0, builder));
+  ASSIGN_OR_RETURN(const int shift, builder.AddTensor("bias", {x.shape[0]}, Constant(0)));
+  ASSIGN_OR_RETURN(const int scale, builder.AddTensor("weight", {x.shape[0]}, Constant(1)));
+  const Normalization channels = {.positions = x.size() / x.shape[0], .channels = x.shape[0]};
+  return builder.AddNodeWithOutput(
+      std::make_shared<ChannelScaleLayer>(channels, /*has_statistics=*/false), {input},
+      {shift, scale}, x.shape, 0);
 }
 
 }  // namespace lockstep

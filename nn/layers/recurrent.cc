@@ -5,6 +5,7 @@
 #include "nn/layers/cell.h"
 #include "nn/layers/initial_state.h"
 #include "nn/layers/layers.h"
+#include "nn/layers/lengths.h"
 #include "nn/layers/window.h"
 
 namespace lockstep {
@@ -15,7 +16,7 @@ using States = std::array<std::optional<int>, 2>;  // h0 and c0.
 constexpr std::array kStateEndings = {".h", ".c"};
 
 // Returns the sequence, the last h and, for an LSTM, the last c. `state` is like one of those two.
-absl::StatusOr<std::vector<int>> AddCell(const SequenceSpec& sizes, int input,
+absl::StatusOr<std::vector<int>> AddCell(SequenceSpec sizes, int input, const Lengths& lengths,
                                          const States& initial, const std::vector<int>& tensors,
                                          const Value& sequence, const Value& state,
                                          GraphBuilder& builder) {
@@ -23,6 +24,8 @@ absl::StatusOr<std::vector<int>> AddCell(const SequenceSpec& sizes, int input,
   for (const std::optional<int>& value : initial) {
     if (value) inputs.push_back(*value);
   }
+  sizes.is_ragged = lengths.value().has_value();
+  if (sizes.is_ragged) inputs.push_back(*lengths.value());
   std::vector<Value> outputs(sizes.kind == CellStep::kLstm ? 3 : 2, state);
   outputs[0] = sequence;
   return builder.AddNode(
@@ -60,13 +63,6 @@ absl::StatusOr<int> Joined(int64_t axis, const std::vector<int>& parts, GraphBui
   return parts.size() == 1 ? parts[0] : AddConcat(axis, parts, builder);
 }
 
-absl::Status PublishSequence(int sequence, int64_t steps, const Value& step,
-                             GraphBuilder& builder) {
-  RETURN_IF_ERROR(builder.Publish(sequence, ".sequence"));
-  ASSIGN_OR_RETURN(const int last, AddPart(sequence, steps - 1, step, builder));
-  return builder.Publish(last, ".last");
-}
-
 }  // namespace
 
 absl::StatusOr<int> AddRecurrent(CellStep::Kind kind, const proto::Layer::Recurrent& options,
@@ -84,6 +80,8 @@ absl::StatusOr<int> AddRecurrent(CellStep::Kind kind, const proto::Layer::Recurr
   const Value one_state = {.shape = {hidden}};
   ASSIGN_OR_RETURN(const States initial, AddInitialStates(options, all_states, builder));
   ASSIGN_OR_RETURN(int sequence, InLayout(input, kRowMajor, builder));
+  ASSIGN_OR_RETURN(const Lengths lengths, Lengths::Find(options.lengths(), steps, builder));
+  ASSIGN_OR_RETURN(sequence, lengths.Mask(sequence, builder));
   std::array<std::vector<int>, 2> last_states;
   for (int64_t layer = 0; layer < options.layers(); ++layer) {
     std::vector<int> sequences;
@@ -104,9 +102,9 @@ absl::StatusOr<int> AddRecurrent(CellStep::Kind kind, const proto::Layer::Recurr
           const std::vector<int> tensors,
           AddDenseTensors(sizes, absl::StrCat("_l", layer, sizes.reverse ? "_reverse" : ""),
                           builder));
-      ASSIGN_OR_RETURN(
-          const std::vector<int> outputs,
-          AddCell(sizes, sequence, own, tensors, {.shape = {steps, hidden}}, one_state, builder));
+      ASSIGN_OR_RETURN(const std::vector<int> outputs,
+                       AddCell(sizes, sequence, lengths, own, tensors, {.shape = {steps, hidden}},
+                               one_state, builder));
       sequences.push_back(outputs[0]);
       for (size_t i = 1; i < outputs.size(); ++i) last_states[i - 1].push_back(outputs[i]);
     }
@@ -117,7 +115,8 @@ absl::StatusOr<int> AddRecurrent(CellStep::Kind kind, const proto::Layer::Recurr
     ASSIGN_OR_RETURN(const int state, AddPart(flat, 0, all_states, builder));
     RETURN_IF_ERROR(builder.Publish(state, kStateEndings[i]));
   }
-  RETURN_IF_ERROR(PublishSequence(sequence, steps, {.shape = {directions * hidden}}, builder));
+  ASSIGN_OR_RETURN(sequence, lengths.Mask(sequence, builder));
+  RETURN_IF_ERROR(lengths.Publish(sequence, {.shape = {directions * hidden}}, builder));
   return sequence;
 }
 
@@ -174,12 +173,14 @@ absl::StatusOr<int> AddConvLstm(const proto::Layer::ConvLstm& options, int input
   Value sequence = {.shape = state.shape, .channel_axis = channel_axis};
   if (channel_axis == 1) sequence.shape.insert(sequence.shape.begin(), sizes.steps);
   ASSIGN_OR_RETURN(input, InLayout(input, channel_axis, builder));
+  ASSIGN_OR_RETURN(const Lengths lengths, Lengths::Find(options.lengths(), sizes.steps, builder));
+  ASSIGN_OR_RETURN(input, lengths.Mask(input, builder));
   ASSIGN_OR_RETURN(const std::vector<int> outputs,
-                   AddCell(sizes, input, initial, tensors, sequence, state, builder));
+                   AddCell(sizes, input, lengths, initial, tensors, sequence, state, builder));
   for (const int i : {0, 1}) RETURN_IF_ERROR(builder.Publish(outputs[1 + i], kStateEndings[i]));
-  RETURN_IF_ERROR(
-      PublishSequence(outputs[0], sizes.steps, {.shape = state.shape, .channel_axis = 0}, builder));
-  return outputs[0];
+  ASSIGN_OR_RETURN(const int masked, lengths.Mask(outputs[0], builder));
+  RETURN_IF_ERROR(lengths.Publish(masked, {.shape = state.shape, .channel_axis = 0}, builder));
+  return masked;
 }
 
 }  // namespace lockstep

@@ -19,8 +19,19 @@ struct WindowOptions {
   std::span<const int64_t> dilation;
 };
 
-// `sample` is [channels, ...] with 1 to 3 spatial axes; `input` is named if it is not, or is too
-// small.
+// How many `sample` has. It must be [channels, ...] with 1 to 3 of them, or `input` is named.
+absl::StatusOr<size_t> SpatialAxes(const Shape& sample, const Value& input);
+
+// Sets the last `axes` of `dims` from one of those lists, called `name`.
+absl::Status SpreadSetting(std::string_view name, std::span<const int64_t> given, size_t axes,
+                           int64_t lowest, Dims& dims);
+
+// The window of the convolution that would take a larger input to the size of `sample`.
+absl::StatusOr<Window> MakeTransposedWindow(const WindowOptions& options,
+                                            std::span<const int64_t> output_padding,
+                                            const Value& sample);
+
+// `input` is named if `sample` is too small.
 absl::StatusOr<Window> MakeWindow(const WindowOptions& options, const Shape& sample,
                                   const Value& input);
 

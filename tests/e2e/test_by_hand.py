@@ -191,6 +191,17 @@ def test_a_job_whose_nodes_are_all_killed_resumes_on_the_same_port(start, long_j
     assert "Resuming from the checkpoint" in nodes[0].log
 
 
+def test_a_scheduler_that_thaws_after_its_nodes_have_given_up_says_so(start):
+    scheduler = start("scheduler", *ENDLESS, "--node_timeout=2")
+    nodes = [start(role) for role in ("server", "worker", "worker")]
+    scheduler.training().process.send_signal(signal.SIGSTOP)
+    for node in nodes:
+        assert "none has taken over" in node.finish(1).last_line
+    scheduler.process.send_signal(signal.SIGCONT)
+    assert re.search(r"error: this scheduler stood still for 1\d s, and its nodes exit", scheduler.finish(1).last_line)
+    assert scheduler.log.count(" was lost ") <= len(nodes)
+
+
 def test_nodes_do_not_wait_for_ever(start):
     assert "could not reach the scheduler" in start("worker", "--start_timeout=1").finish(1).last_line
     scheduler, worker = start("scheduler", "--start_timeout=4"), start("worker")

@@ -71,6 +71,18 @@ def test_a_disk_that_stalls_for_longer_than_the_timeout_is_named_and_changes_no_
     assert (job.out / "logs" / "job.log").read_text() == job.log
 
 
+def test_a_signal_during_the_last_save_lets_the_job_finish(launch, long_job, slow_disk):
+    flags, reference = long_job
+    job = launch.start(*flags, "--checkpoint_steps=100000", env=slow_disk).training()
+    (stall := launch.folder / "stall").touch()
+    job.wait_for("has been busy with a checkpoint").process.terminate()
+    job.wait_for("Writing a checkpoint before stopping")
+    stall.unlink()
+    assert "Finished: " in job.finish().last_line
+    assert job.bits == reference.bits
+    assert job.status()["state"] == "finished"
+
+
 def test_a_disk_that_never_answers_is_named_as_the_cause(launch, slow_disk):
     flags = ["--node_timeout=3", "--step_timeout=4", "--checkpoint_steps=5"]
     job = launch.start(*ENDLESS, *flags, env=slow_disk).training()

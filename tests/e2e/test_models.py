@@ -240,6 +240,8 @@ def test_timms_resnet50_loads_unchanged_and_can_take_a_new_head(launch, tmp_path
     [
         ("convlstm", "train_mae", 0.15),
         ("lstm", "val_rmse", 0.3),
+        ("peephole", "val_rmse", 0.3),
+        ("unet", "val_loss", 0.1),
         ("given_states", "train_mae", 0.1),
         ("state_by_id", "train_mae", 0.1),
     ],

@@ -53,6 +53,7 @@ def test_a_detached_job_is_followed_and_stopped(launch):
     assert_gone(family)
     assert "interrupted by SIGTERM" in follower.finish().last_line
     assert lockstep("logs", starter.out) == follower.log
+    assert lockstep("status", starter.out).startswith("stopped at step ")
     assert "no job is running" in lockstep("stop", starter.out, expect=2)
     assert "not a run's folder" in lockstep("logs", launch.folder / "none", expect=2)
 

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 from support import oracle
@@ -285,3 +286,16 @@ def test_a_checkpoint_that_fills_a_slow_link_for_longer_than_the_timeout_silence
         run(*shape, "delete", "dev", "eth0", "root")
     assert sum(path.stat().st_size for path in job.checkpoints[-1].iterdir()) * 8 > 6 * 40e6
     assert "was lost" not in job.log
+
+
+def test_a_firewall_before_the_port_for_weights_is_named(cluster, over_ssh):
+    job = over_ssh("node-a\n", *ENDLESS, "--node_timeout=2", "--max_restarts=1", "-n", 1, "-s", 1).training()
+    listening = [c for c in job.process_of("scheduler").net_connections() if c.status == psutil.CONN_LISTEN]
+    (port,) = {connection.laddr.port for connection in listening} - {job.raw_status()["port"]}
+    cluster.ip("a", f"rule add ipproto tcp dport {port} prohibit")
+    try:
+        job.process_of("server 0").kill()
+        job.finish(1)
+    finally:
+        cluster.ip("a", f"rule delete ipproto tcp dport {port} prohibit")
+    assert re.search(rf"server 0 .* cannot reach the scheduler's port for weights, .*:{port}, for 13 s", job.last_line)

@@ -28,6 +28,12 @@ namespace {
 using std::string_literals::operator""s;
 
 // Tiny files, as Pillow, NumPy and gzip write them.
+constexpr std::string_view kBmpHex =
+    "424d46000000000000003e000000280000000200000002000000010001000000000008000000c40e0000c40e0000"
+    "020000000200000000000000ffffff00c000000000000000";
+constexpr std::string_view kWebpHex =
+    "5249464628000000574542505650384c1b0000002f014000001f700a9ee1390acffc07de1dc8062853855944ff63"
+    "0700";
 constexpr std::string_view kPngHex =
     "89504e470d0a1a0a0000000d49484452000000040000000308020000003b9639910000001a49444154789c6364"
     "60e713850196909010388771c5fa6d700e0059bd055c6dc414d20000000049454e44ae426082";
@@ -116,7 +122,7 @@ bool RunImage(std::string_view bytes) {
                  /*mirror=*/true, planes)
         .IgnoreError();
   }
-  return DecodeImage(copy.view(), 1).ok();
+  return DecodeImage(copy.view(), 1, /*keeps_depth=*/true).ok();
 }
 
 bool RunRecordIndex(std::string_view bytes) {
@@ -200,7 +206,9 @@ std::vector<FuzzTarget> FileTargets() {
        {"Title\na;\"b\nc\";y\n1,5;-2.000;x\n2 %;3;y\n\n7;8;x\n", "1.5,2,3\r\n4,5,6\r\n7,8,9\r\n"}},
       {"recordio", RunRecordIo, {Records()}},
       {"record_index", RunRecordIndex, {"0\t0\r\n\n7 0\n"}},
-      {"image", RunImage, {FromHex(kPngHex), FromHex(kJpegHex)}},
+      {"image",
+       RunImage,
+       {FromHex(kPngHex), FromHex(kJpegHex), FromHex(kBmpHex), FromHex(kWebpHex)}},
       {"idx",
        [](std::string_view bytes) { return ReadLastSample(ParseIdx(Copy(bytes))); },
        {"\0\0\x0B\2\0\0\0\1\0\0\0\2wxyz"s, FromHex(kGzippedIdxHex)}},

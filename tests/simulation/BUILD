@@ -24,6 +24,7 @@ cc_library(
         "//net:session",
         "//proto:control",
         "//proto:exchange",
+        "//protocol:cargo",
         "//protocol:layout",
         "//protocol:outcome",
         "//protocol:plan",

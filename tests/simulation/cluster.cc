@@ -1,6 +1,7 @@
 #include "tests/simulation/cluster.h"
 
 #include "job/job.h"
+#include "protocol/cargo.h"
 #include "server/services.h"
 #include "tests/support/fixtures.h"
 
@@ -102,7 +103,8 @@ SimulatedCluster::Node* SimulatedCluster::Find(const std::string& name) {
 }
 
 void SimulatedCluster::Tell(const Node& node, Control message, const Bytes& payload) {
-  network_.Send(node.uplink, {std::move(message), payload});
+  End* end = IsCargo(message) && node.cargo != nullptr ? node.cargo : node.uplink;
+  network_.Send(end, {std::move(message), payload});
 }
 
 void SimulatedCluster::Beat(Node& node) {
@@ -169,9 +171,20 @@ void SimulatedCluster::CutPower(std::mt19937_64& random) {
   disk().files.fails = [] { return true; };
 }
 
+void SimulatedCluster::ConnectCargo(Node& node, const proto::CargoPort& where) {
+  End* end = node.cargo = scheduler_.ConnectCargo(node.process, PeerOf(node.number), where);
+  end->handler = [this, &node, end](const auto& message) {
+    if (node.cargo == end) OnControl(node, std::get<Control>(message.header), message.payload);
+  };
+}
+
 void SimulatedCluster::OnControl(Node& node, const Control& message, const Bytes& payload) {
-  if (node.worker) {
-    node.worker->OnControl(message);
+  if (message.has_cargo_port()) {
+    ConnectCargo(node, message.cargo_port());
+  } else if (node.worker) {
+    Control instruction = message;
+    if (message.has_piece()) instruction.mutable_piece()->set_data(payload.view());
+    node.worker->OnControl(instruction);
   } else if (message.has_stop()) {
     Exit(node, message.stop().exit_status(), /*by_itself=*/true);
   } else if (node.role == proto::LAUNCHER) {

@@ -80,6 +80,7 @@ class SimulatedCluster {
     SimulatedNetwork::Process* process = nullptr;
     End* uplink = nullptr;
     int new_workers = 0;
+    End* cargo = nullptr;
     bool got_sigterm = false;
     uint32_t setup_generation = 0;
     std::unique_ptr<WorkerProcess> worker;
@@ -94,6 +95,7 @@ class SimulatedCluster {
   void Beat(Node& node);
   void Exit(Node& node, int status, bool by_itself);
   void OnControl(Node& node, const proto::Control& message, const Bytes& payload);
+  void ConnectCargo(Node& node, const proto::CargoPort& where);
   void OnLauncherMessage(const Node& launcher, const proto::Control& message);
   void OnServerControl(Node& node, const proto::Control& message, const Bytes& payload);
   WorkerProcess::Server ConnectToServer(Node& from, const proto::Setup& setup, int place,

@@ -1,5 +1,7 @@
 #include "tests/simulation/scheduler_process.h"
 
+#include "protocol/cargo.h"
+
 namespace lockstep {
 namespace {
 
@@ -23,6 +25,10 @@ std::string SimulatedDisk::Model() {
   return std::string(files.Map(ModelPath(kRunFolder)).value_or(Bytes()).view());
 }
 
+std::string SimulatedDisk::Best() {
+  return std::string(files.Map(BestPath(kRunFolder)).value_or(Bytes()).view());
+}
+
 SchedulerProcess::SchedulerProcess(const Host& host, std::unique_ptr<DurableCore> core)
     : host_(host), core_(std::move(core)) {
   Begin();
@@ -32,6 +38,8 @@ SchedulerProcess::SchedulerProcess(const Host& host, std::unique_ptr<DurableCore
 void SchedulerProcess::Begin() {
   process_ = host_.network.NewProcess();
   disk_process_ = host_.network.NewProcess();
+  cargo_ends_.clear();
+  waiting_cargo_.clear();
   archive_.emplace(host_.disk.files, SimulatedDisk::kRunFolder);
   if (host_.keeps_journal) core_->KeepIn(*this, host_.network.Chance(0.7) ? 0 : 1 << 20);
 }
@@ -53,6 +61,30 @@ SimulatedNetwork::End* SchedulerProcess::Connect(SimulatedNetwork::Process* call
     On(Frame{peer, stamp, message ? EnvelopeOf(*message) : Envelope()});
   };
   return end;
+}
+
+SimulatedNetwork::End* SchedulerProcess::ConnectCargo(SimulatedNetwork::Process* caller,
+                                                      const std::string& peer,
+                                                      const proto::CargoPort& where) {
+  SimulatedNetwork& network = host_.network;
+  const bool is_current = where.name() == CargoName(core_->core().takeovers(), peer);
+  SimulatedNetwork::End* end = network.Connect(caller, process_);
+  end->other->handler = [this, peer, is_current](const Message& message) {
+    if (is_current)
+      On(DurableCore::Cargo{peer, std::get<Control>(message.header), message.payload});
+  };
+  network.After(network.Delay(absl::Milliseconds(100)), process_, [=, this] {
+    if (!is_current) return;
+    cargo_ends_[peer] = end->other;
+    SendCargo(peer);
+  });
+  return end;
+}
+
+void SchedulerProcess::SendCargo(const std::string& peer) {
+  if (!cargo_ends_.contains(peer)) return;
+  for (DurableCore::Cargo& cargo : std::exchange(waiting_cargo_[peer], {}))
+    host_.network.Send(cargo_ends_[peer], {std::move(cargo.control), cargo.payload});
 }
 
 void SchedulerProcess::OnStranger(const std::string& peer, const Message& message) {
@@ -94,9 +126,15 @@ void SchedulerProcess::CarryOut(DurableCore::Effects effects) {
     if (disk_work_.size() == 1) BeginDiskWork();
   }
   host_.invariants.Require(disk_work_.size() <= 48, "work for a slow disk does not pile up");
+  for (const DurableCore::Cargo& cargo : effects.cargo) {
+    waiting_cargo_[cargo.peer].push_back(cargo);
+    SendCargo(cargo.peer);
+  }
   for (const auto& [peer, stamp, body] : effects.frames) {
     Control message;
     message.ParseFromString(body.header);
+    host_.invariants.Require(body.payload.empty() && !IsCargo(message),
+                             "no tensor shares the connection that keeps the job alive");
     if (callers_.contains(peer)) {
       host_.network.SendFrame(callers_[peer]->other, stamp,
                               std::make_shared<const Message>(std::move(message), body.payload));
@@ -144,6 +182,7 @@ void SchedulerProcess::Die(DurableCore::Effects effects) {
   lost_lines_.assign(shown, effects.lines.end());
   effects.lines.erase(shown, effects.lines.end());
   effects.frames.resize(network.Below(std::ssize(effects.frames) + 1));
+  effects.cargo.resize(network.Below(std::ssize(effects.cargo) + 1));
   if (network.Chance(0.5)) {
     effects.resumes_at_epoch.reset();
     effects.epochs.clear();
@@ -162,7 +201,8 @@ void SchedulerProcess::Die(DurableCore::Effects effects) {
 }
 
 void SchedulerProcess::TakeOver() {
-  core_->TakeOver("is restarted", shown_, host_.network.now(), host_.network.now());
+  core_->TakeOver("is restarted", shown_, /*cargo_port=*/0, host_.network.now(),
+                  host_.network.now());
   Begin();
   DurableCore::Effects effects = core_->TakeEffects();
   const auto is_old = [](const SchedulerEffects::Line& line) {

@@ -18,6 +18,7 @@ struct SimulatedDisk {
 
   SimulatedDisk();
   std::string Model();  // The bytes of the final weights' file, if there is one.
+  std::string Best();
 
   MemoryFileSystem files;
   std::vector<Figures> epochs;
@@ -43,6 +44,9 @@ class SchedulerProcess : private Journal {
 
   // Returns the caller's end.
   SimulatedNetwork::End* Connect(SimulatedNetwork::Process* caller, const std::string& peer);
+  // The same for the cargo port. Nothing answers at that of a scheduler that has died.
+  SimulatedNetwork::End* ConnectCargo(SimulatedNetwork::Process* caller, const std::string& peer,
+                                      const proto::CargoPort& where);
   void On(DurableCore::Event event);
   void OnStranger(const std::string& peer, const SimulatedNetwork::Message& message);
 
@@ -59,6 +63,7 @@ class SchedulerProcess : private Journal {
   void Begin();
   void Tick();
   void CarryOut(DurableCore::Effects effects);
+  void SendCargo(const std::string& peer);
   void BeginDiskWork();
   void Die(DurableCore::Effects effects);
   void TakeOver();
@@ -70,6 +75,8 @@ class SchedulerProcess : private Journal {
   std::optional<Archive> archive_;
   std::deque<SchedulerEffects::DiskWork> disk_work_;
   std::map<std::string, SimulatedNetwork::End*> callers_;
+  std::map<std::string, SimulatedNetwork::End*> cargo_ends_;
+  std::map<std::string, std::vector<DurableCore::Cargo>> waiting_cargo_;
   std::map<std::string, uint64_t> strangers_;  // The messages that each has sent.
 
   std::string journal_;

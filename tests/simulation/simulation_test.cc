@@ -45,6 +45,8 @@ Options JobOfSeed(uint64_t seed, std::mt19937_64& random) {
   const bool is_asynchronous = random() % (workload.kind == Ready::KEYS ? 3 : 10) == 0;
   absl::StrAppend(&job.flags, " --slices=6 --global_batch_size=8",
                   is_asynchronous ? " --kv_store=dist_async --max_staleness=2" : "");
+  if (workload.kind == Ready::NATIVE && workload.val_samples > 0 && seed % 3 == 0)
+    job.flags += " --keep_best=val_loss";
   if (workload.kind == Ready::KEYS) {
     workload.has_large_key = random() % 50 == 0;
     workload.deadlocks = !is_asynchronous && job.workers > 1 && random() % 8 == 0;
@@ -54,6 +56,7 @@ Options JobOfSeed(uint64_t seed, std::mt19937_64& random) {
 
 struct Result {
   std::string model;
+  std::string best;
   std::vector<Figures> epochs;
   std::shared_ptr<WeightHistory> history;
 };
@@ -71,7 +74,7 @@ Result Undisturbed(Options job) {
     cluster.RunFor();
     EXPECT_EQ(cluster.violation(), "") << cluster.log;
     EXPECT_THAT(cluster.log, ::testing::HasSubstr("Finished: "));
-    entry->second = {job.disk->Model(), job.disk->epochs, job.history};
+    entry->second = {job.disk->Model(), job.disk->Best(), job.disk->epochs, job.history};
   }
   return entry->second;
 }
@@ -98,6 +101,8 @@ void ExpectTheResult(Disk& disk, const Options& job) {
   const Result undisturbed = Undisturbed(job);
   ASSERT_FALSE(disk.Model().empty());
   EXPECT_TRUE(!IsExact(job) || disk.Model() == undisturbed.model);
+  EXPECT_EQ(disk.Best().empty(), !absl::StrContains(job.flags, "keep_best"));
+  EXPECT_TRUE(!IsExact(job) || disk.Best() == undisturbed.best);
   const SimulatedWorkload& workload = job.workload;
   const auto [loss, squares, samples] = MeansOf(workload.shards);
   const int val_passes = workload.kind == Ready::PROGRAM ? 2 : 1;

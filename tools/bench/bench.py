@@ -19,6 +19,7 @@ from runs import Lockstep, Result, Script, Work
 
 LENET = Work("lenet", 1024, 100, 20)
 LSTM = Work("lstm", 8, 4000, 500)
+LSTM_CELL = Work("lstm", 8, 2000, 300, (f"--model={Path(__file__).parent}/lstm_cell.model",), ("--as_loop",))
 CONVLSTM = Work("convlstm", 8, 12, 8, ("--image_shape=2,1,3,14,14",))
 RESNET = Work("resnet50", 16, 5, 3)
 RESNET_MEGABYTES = 102
@@ -83,6 +84,7 @@ def rows_of(ours: Lockstep, mxnet_python: Path) -> dict[str, Row]:
     return {
         "lenet": training("LeNet, global batch 1024", LENET, 2),
         "lstm": training("LSTM, global batch 8", LSTM, 4),
+        "lstm-cell": training("The same LSTM written as a cell, and as a loop", LSTM_CELL, 2),
         "convlstm": training("ConvLSTM, 2 steps, global batch 8", CONVLSTM, 1.5),
         "resnet50": training("ResNet-50, global batch 16", RESNET, 1.15),
         "round": local_round("Round of 102 MB, one host", RESNET_MEGABYTES, 3),

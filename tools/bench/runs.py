@@ -29,6 +29,7 @@ class Work:
     steps: int  # Of each of Lockstep's two epochs. The first warms up.
     peer_steps: int
     flags: tuple[str, ...] = ()
+    peer_flags: tuple[str, ...] = ()
 
     def job_flags(self) -> Command:
         data = ["--benchmark", f"--num_examples={self.steps * self.global_batch}", "--num_epochs=2"]
@@ -162,7 +163,9 @@ def _run_ddp(arguments: Command, link: Link | None) -> dict[str, Any]:
 
 
 def ddp_train(work: Work, link: Link | None = None) -> Result:
-    figures = _run_ddp(["train", work.model, f"--batch_size={work.global_batch}", f"--steps={work.peer_steps}"], link)
+    figures = _run_ddp(
+        ["train", work.model, f"--batch_size={work.global_batch}", f"--steps={work.peer_steps}", *work.peer_flags], link
+    )
     return Result(figures["samples_per_second"], figures["peak_rss_mb"])
 
 

@@ -1,4 +1,6 @@
 #include <cstdio>
+#include <map>
+#include <set>
 
 #include "absl/strings/str_format.h"
 #include "base/text.h"
@@ -14,6 +16,32 @@ struct Cost {
   int64_t parameters = 0;
   double flops = 0;
 };
+
+struct LayerCost {
+  std::string name;
+  std::string type;
+  std::string shape;
+  Cost cost;
+};
+
+// A layer of the file may be several nodes, and in a cell it has them for every step.
+std::vector<LayerCost> CostsOf(const Graph& graph) {
+  std::vector<LayerCost> layers;
+  std::map<std::string, size_t> places;
+  std::set<int> counted;
+  for (const Node& node : graph.nodes) {
+    if (node.type == "output") continue;
+    const auto [place, is_new] = places.emplace(node.name + " " + node.type, layers.size());
+    LayerCost& layer = is_new ? layers.emplace_back(node.name, node.type) : layers[place->second];
+    layer.shape = node.outputs.empty() ? "" : ShapeText(graph.values[node.outputs[0]].shape);
+    layer.cost.flops += node.layer->traits().flops_per_sample;
+    for (const int id : node.tensors) {
+      if (graph.tensors[id].kind() == proto::TensorSpec::WEIGHT && counted.insert(id).second)
+        layer.cost.parameters += NumValues(graph.tensors[id].shape());
+    }
+  }
+  return layers;
+}
 
 absl::StatusOr<Graph> GraphToDescribe(const proto::Job& job) {
   ASSIGN_OR_RETURN(ModelFile model, LoadModel(job));
@@ -33,29 +61,17 @@ absl::StatusOr<int> DescribeCommand(const CommandLine& line) {
   ASSIGN_OR_RETURN(const Graph graph, GraphToDescribe(job));
 
   std::vector<std::vector<std::string>> rows = {{"layer", "type", "shape", "parameters", "FLOPs"}};
-  for (const GraphInput& input : graph.inputs)
-    rows.push_back({input.name, "input", ShapeText(graph.values[input.value].shape), "", ""});
+  for (const GraphInput& input : graph.inputs) {
+    if (!input.weigh)
+      rows.push_back({input.name, "input", ShapeText(graph.values[input.value].shape), "", ""});
+  }
   Cost total;
-  Cost layer;
-  // A layer of the file may be several nodes in a row.
-  for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    const Node& node = graph.nodes[i];
-    for (Cost* cost : {&total, &layer}) {
-      cost->flops += node.layer->traits().flops_per_sample;
-      for (const int id : node.tensors)
-        cost->parameters += graph.tensors[id].kind() == proto::TensorSpec::WEIGHT
-                                ? NumValues(graph.tensors[id].shape())
-                                : 0;
-    }
-    const bool goes_on = !node.outputs.empty() && i + 1 < graph.nodes.size() &&
-                         graph.nodes[i + 1].name == node.name &&
-                         graph.nodes[i + 1].type == node.type;
-    if (goes_on || node.type == "output") continue;
-    rows.push_back({node.name, node.type,
-                    node.outputs.empty() ? "" : ShapeText(graph.values[node.outputs[0]].shape),
-                    layer.parameters > 0 ? absl::StrCat(layer.parameters) : "",
-                    layer.flops > 0 ? NumberText(layer.flops) : ""});
-    layer = {};
+  for (const LayerCost& layer : CostsOf(graph)) {
+    total.parameters += layer.cost.parameters;
+    total.flops += layer.cost.flops;
+    rows.push_back({layer.name, layer.type, layer.shape,
+                    layer.cost.parameters > 0 ? absl::StrCat(layer.cost.parameters) : "",
+                    layer.cost.flops > 0 ? NumberText(layer.cost.flops) : ""});
   }
   std::printf(
       "%s\n%s: %s; %s FLOPs (%.3g G) in one sample's forward pass, counting the products and sums "

@@ -32,6 +32,8 @@ class ClassCounts {
     const Dataset& dataset = *inference_.problem().val.dataset;
     double label = 0;
     RETURN_IF_ERROR(dataset.ReadExact(sample, label_field_, {&label, 1}));
+    const proto::Model::Score& loss = inference_.problem().model.scores[0].message;
+    if (loss.has_ignore() && IsIgnored(label, loss.ignore())) return absl::OkStatus();
     if (!(label >= 0 && label < static_cast<double>(counts_.size()) && label == std::trunc(label)))
       return BadInput(dataset.Locate(sample), " has the label ", NumberText(label),
                       ", which is no class");
@@ -87,10 +89,13 @@ absl::StatusOr<int> EvalCommand(const CommandLine& line) {
   }
   const int64_t samples = inference->size();
   Figures figures = {{"val_samples", samples}};
-  for (int i = 0; i < std::ssize(totals); ++i) {
-    const proto::TensorSpec& metric = inference->problem().graph->tensors[i];
-    figures.emplace_back("val_" + metric.name(), MetricValue(metric, totals[i], samples));
-    if (!std::isfinite(totals[i]))
+  const TensorSpecs& tensors = inference->problem().graph->tensors;
+  for (const proto::Metric& metric : MetricsOf(tensors, totals, samples)) {
+    if (metric.count() <= 0)
+      return BadInput("no label of ", job.data_val(), " counts for the ", metric.name());
+    const auto spec = std::ranges::find(tensors, metric.name(), &proto::TensorSpec::name);
+    figures.emplace_back("val_" + metric.name(), MetricValue(*spec, metric.sum(), metric.count()));
+    if (!std::isfinite(metric.sum()))
       return Failure("the ", metric.name(), " is not finite; look for Inf or NaN in ",
                      job.data_val());
   }

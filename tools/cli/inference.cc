@@ -21,7 +21,8 @@ void Note(const std::string& text) { std::fprintf(stderr, "%s\n", Printable(text
 
 // What the data is to be matched with. Columns that the flags choose win.
 Problem::Training TrainingOf(const proto::Description& description, const proto::Job& flags) {
-  Problem::Training training = {.classes = NamesOf(description, kLabelField)};
+  Problem::Training training = {.classes = NamesOf(description, kLabelField),
+                                .fields = description.fields()};
   const auto differs = [&](const std::string& flag) {
     return WasGiven(flags, flag) && FieldText(flags, flag) != FieldText(description.flags(), flag);
   };
@@ -79,6 +80,11 @@ absl::Status Inference::Open(proto::Job& job, const std::string& path, bool scor
     if (field.name == kLabelField && classes_.empty()) classes_ = field.names;
   }
   for (const std::string& note : problem_.val.dataset->notes) Note(note);
+  SetUnits(training.fields, problem_.graph->tensors);
+  for (const proto::Field& field : training.fields) {
+    if (field.name() != kDataField && field.mean_size() == 1 && field.deviation_size() == 1)
+      label_scaling_ = {field.mean(0), field.deviation(0)};
+  }
   ASSIGN_OR_RETURN(layout_, Layout::Make(problem_.graph->tensors));
   absl::Status fits = FitWeights(layout_.tensors(), /*new_head=*/false, weights_).status();
   if (!fits.ok() && !description && !names_model)
@@ -165,6 +171,10 @@ absl::StatusOr<std::vector<double>> Inference::Run(size_t output, Taker take) {
     std::vector<float> values(batch.size * width);
     device_->Download(outputs[output], values);
     RETURN_IF_ERROR(device_->Synchronize(device_->Record(Stream::kCopy)));
+    if (label_scaling_ && IsPrediction(output)) {
+      const auto [mean, deviation] = *label_scaling_;
+      for (float& value : values) value = static_cast<float>(value * deviation + mean);
+    }
     for (int64_t i = 0; i < batch.size; ++i)
       RETURN_IF_ERROR(take(done + i, std::span(values).subspan(i * width, width)));
   }
@@ -179,11 +189,15 @@ std::string Inference::ClassName(int64_t label) const {
   return label < std::ssize(classes_) ? classes_[label] : absl::StrCat(label);
 }
 
+bool Inference::IsPrediction(size_t output) const {
+  return problem_.model.scores[0].message.input() == problem_.model.outputs[output].message;
+}
+
 int64_t Inference::ClassesOf(size_t output) const {
   const proto::Model::Score& loss = problem_.model.scores[0].message;
   const Shape& shape = ShapeOf(output);
   const int64_t logits = NumValues(shape);
-  if (loss.input() != problem_.model.outputs[output].message) return 0;
+  if (!IsPrediction(output)) return 0;
   if (loss.type() == proto::Model::Score::binary_cross_entropy) return logits == 1 ? 2 : 0;
   const bool is_one_row = logits > 1 && shape.back() == logits;
   return loss.type() == proto::Model::Score::cross_entropy && is_one_row ? logits : 0;

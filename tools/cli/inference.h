@@ -37,12 +37,14 @@ class Inference {
 
  private:
   absl::Status Open(proto::Job& job, const std::string& path, bool scores);
+  bool IsPrediction(size_t output) const;  // Whether the loss reads it.
   absl::Status Upload();
   absl::Status StartReading(uint64_t seed);
   absl::StatusOr<Executor::Batch> NextBatch();
 
   Problem problem_;
   std::vector<std::string> classes_;
+  std::optional<std::pair<double, double>> label_scaling_;  // Its mean and deviation.
   Layout layout_;
   StoredTensors weights_;
   std::unique_ptr<Device> device_;

@@ -10,6 +10,7 @@
 #include "job/fields.h"
 #include "net/protocol.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/launch_help.h"
 #include "tools/launcher/agent.h"
 #include "tools/launcher/background.h"
 #include "tools/launcher/launch.h"
@@ -148,12 +149,14 @@ std::vector<Subcommand> Subcommands() {
 
 absl::StatusOr<int> RunSubcommand(const Subcommand& command, std::span<const std::string> words) {
   // Only `launch` is followed by another program's words. Elsewhere flags may come after a folder.
-  ASSIGN_OR_RETURN(
-      const CommandLine line,
-      ParseCommandLine(words, command.flags, /*stop_at_first_word=*/command.name == "launch"));
+  const bool is_launch = command.name == "launch";
+  ASSIGN_OR_RETURN(const CommandLine line,
+                   ParseCommandLine(words, command.flags, /*stop_at_first_word=*/is_launch));
   if (!line.help) return command.run(line);
-  std::printf("lockstep %s %s\n\n%s\n\n%s", command.name.c_str(), command.arguments.c_str(),
-              command.purpose.c_str(), FlagHelp(command.flags, command.meanings).c_str());
+  std::printf(
+      "lockstep %s %s\n\n%s\n\n%s", command.name.c_str(), command.arguments.c_str(),
+      command.purpose.c_str(),
+      (is_launch ? LaunchHelp(command.flags) : FlagHelp(command.flags, command.meanings)).c_str());
   return 0;
 }
 

@@ -1,5 +1,8 @@
 #include <gflags/gflags.h>
 
+#include <algorithm>
+#include <array>
+#include <csignal>
 #include <cstdio>
 
 #include "absl/strings/str_format.h"
@@ -17,9 +20,12 @@ namespace lockstep {
 namespace {
 
 std::string Headline(const proto::JobStatus& status) {
-  if (status.has_outcome())
-    return absl::StrCat(status.state(), " at step ", status.step(), ": ",
+  if (status.has_outcome()) {
+    const bool was_stopped = std::ranges::count(std::array{SIGHUP, SIGINT, SIGTERM},
+                                                status.outcome().exit_status() - 128) > 0;
+    return absl::StrCat(was_stopped ? "stopped" : status.state(), " at step ", status.step(), ": ",
                         status.outcome().reason());
+  }
   if (status.total_steps() == 0) return status.state();
   return absl::StrFormat("%s: epoch %d of %d, step %d of %d, %.0f samples/s%s", status.state(),
                          status.epoch(), status.num_epochs(), status.step(), status.total_steps(),

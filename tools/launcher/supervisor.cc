@@ -108,7 +108,19 @@ proto::Outcome Supervisor::Run() {
     if (plan_.invitation && own_outcome_)
       OnExit(process, OutcomeOf(Failure("was ended with its `lockstep join`")));
   }
-  return own_outcome_ ? *own_outcome_ : OutcomeOfNodes();
+  if (!own_outcome_) return OutcomeOfNodes();
+  return HasFinished() ? proto::Outcome() : *own_outcome_;
+}
+
+// An interruption can come too late to stop anything, as during the last save.
+bool Supervisor::HasFinished() const {
+  for (int process = 0; process < std::ssize(processes_); ++process) {
+    const std::optional<proto::Outcome>& exit = processes_[process].exit;
+    if ((process == kScheduler || plan_.nodes[process].is_users_program) &&
+        (!exit || exit->exit_status() != 0))
+      return false;
+  }
+  return !plan_.invitation && !has_signalled_ranks_;
 }
 
 // A node can fail after the scheduler has finished, as a user's script may in its last lines.

@@ -65,6 +65,7 @@ class Supervisor {
   void OnSignal(int signal);
   void Interrupt(const proto::Outcome& outcome, absl::Duration patience);
   bool IsOver() const;
+  bool HasFinished() const;
   proto::Outcome OutcomeOfNodes() const;
 
   LaunchPlan& plan_;

@@ -109,6 +109,94 @@ void AddRecurrentCases(std::vector<LayerCase>& cases) {
       });
 }
 
+void AddRaggedCases(std::vector<LayerCase>& cases) {
+  const std::string peephole = R"(
+    input { name: 'n' }
+    block {
+      name: 'step'
+      layer { name: 'both' input: ['input', 'h'] concat {} }
+      layer { name: 'gates' dense { units: 10 } }
+      layer { name: 'peep' parameter { shape: 5 } }
+      layer { name: 'seen' input: ['peep', 'c'] multiply {} }
+      layer { name: 'f' input: 'gates' slice { end: 5 } }
+      layer { input: ['f', 'seen'] add {} }
+      layer { name: 'forget' sigmoid {} }
+      layer { name: 'kept' input: ['forget', 'c'] multiply {} }
+      layer { name: 'g' input: 'gates' slice { begin: 5 } }
+      layer { name: 'new_c' input: ['kept', 'g'] add {} }
+      layer { dropout { rate: 0.2 } }
+      layer { name: 'new_h' tanh {} }
+    })";
+  const auto cell = [&](std::string_view options) {
+    return OnRows("4, 3",
+                  absl::StrCat(peephole, "layer { name: 'r' cell { block: 'step' ", options,
+                               " state { name: 'h' shape: 5 next: 'new_h' initial: 'learned' } "
+                               "state { name: 'c' shape: 5 next: 'new_c' } } }",
+                               AllOutputs(true)));
+  };
+  const auto ragged = [](std::string_view shape, std::string_view layer, bool with_c) {
+    return OnRows(shape, absl::StrCat("input { name: 'n' } layer { name: 'r' ", layer, " }",
+                                      AllOutputs(with_c)));
+  };
+  cases.insert(
+      cases.end(),
+      {{"lstm_lengths", ragged("4, 3",
+                               "lstm { hidden: 5 layers: 2 bidirectional: true h0: 'learned' c0: "
+                               "'learned' lengths: 'n' }",
+                               true)},
+       {"gru_lengths", ragged("4, 3", "gru { hidden: 5 bidirectional: true lengths: 'n' }", false)},
+       {"conv_lstm_lengths",
+        ragged("3, 2, 4", "conv_lstm { dimensions: 1 channels: 3 kernel: 3 lengths: 'n' }", true)},
+       {"cell", cell("")},
+       {"cell_reverse_lengths", cell("reverse: true lengths: 'n'")},
+       {"cell_of_convolutions",
+        OnRows(
+            "3, 2, 4",
+            "block { name: 'step' layer { input: ['input', 'h'] concat {} } layer { name: 'conv' "
+            "conv { channels: 3 kernel: 3 padding: 1 } } layer { name: 'new_h' tanh {} } }\n"
+            "layer { cell { block: 'step' state { name: 'h' shape: [3, 7] next: 'new_h' } } }")}});
+}
+
+// The factor takes values past the bends at 3 and 6.
+std::string Steep(std::string_view activation) {
+  return OnRows("5, 3",
+                absl::StrCat("layer { name: 'p' parameter { shape: [5, 7] value: 4 } } layer { "
+                             "input: ['x', 'p'] multiply {} } layer { ",
+                             activation, " {} } layer { tanh {} }"));
+}
+
+void AddSegmentationCases(std::vector<LayerCase>& cases) {
+  for (const char* name : {"gelu", "silu", "relu6", "hardswish", "hardsigmoid"})
+    cases.push_back({name, Steep(name)});
+  cases.insert(
+      cases.end(),
+      {{"multiply_by_channel", OnImages("6, 3, 5",
+                                        "layer { name: 'g' global_average_pool {} } layer { input: "
+                                        "['g', 'x', 'data'] multiply {} }")},
+       {"slice",
+        OnImages("2, 4, 5",
+                 "layer { slice { begin: 1 end: -2 } } layer { slice { axis: 1 begin: -3 } }")},
+       {"softmax",
+        OnRows("2, 3",
+               "layer { dense { units: 41 } } layer { softmax {} } layer { layer_norm {} }")},
+       {"softmax_of_channels", OnImages("2, 3, 5", "layer { softmax { axis: 0 } }")},
+       {"group_norm", OnImages("2, 3, 5", "layer { group_norm { groups: 2 } }")},
+       {"upsample", OnImages("2, 3, 4", "layer { upsample { factor: [2, 3] } }")},
+       {"upsample_linear",
+        OnImages("2, 2, 1, 3", "layer { upsample { factor: [3, 2, 2] mode: linear } }")},
+       {"transposed_conv",
+        OnImages("2, 3, 4", "layer { transposed_conv { channels: 5 kernel: 2 stride: 2 } }")},
+       {"transposed_conv_padded",
+        OnImages("2, 3, 4",
+                 "layer { transposed_conv { channels: 4 kernel: 3 stride: [2, 3] padding: 1 "
+                 "output_padding: [1, 2] dilation: [1, 2] groups: 2 bias: false } }")},
+       {"cross_entropy_of_pixels",
+        Model("2, 3, 5", "conv { channels: 6 kernel: 1 }", "",
+              "loss { type: cross_entropy axis: 0 ignore: 255 } metric { type: accuracy }")},
+       {"mse_with_ignored",
+        OnRows("2, 3", "", "loss { type: mse ignore: -1 } metric { type: mae }")}});
+}
+
 // `layer` on `channels` channels. The data and the target have 4, so that they are quick to make.
 std::string Wide(int64_t channels, std::string_view positions, std::string_view layer) {
   return Model(
@@ -219,6 +307,8 @@ std::vector<LayerCase> LayerCases() {
   };
   AddWindowCases(cases);
   AddRecurrentCases(cases);
+  AddRaggedCases(cases);
+  AddSegmentationCases(cases);
   return cases;
 }
 

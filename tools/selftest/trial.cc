@@ -37,7 +37,8 @@ absl::StatusOr<Trial> Trial::Of(const std::string& model_text, int64_t batch) {
       values[i] =
           input.index_limit > 0
               ? std::bit_cast<float>(static_cast<int32_t>(random.Bits(i) % input.index_limit))
-              : random.Normal(i);
+          : input.weigh ? std::max(0.0F, 1.5F * random.Uniform(i) - 0.5F)
+                        : random.Normal(i);
     }
   }
   std::vector<float>& keys = trial.inputs.emplace_back(2 * batch);

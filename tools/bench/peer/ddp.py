@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from models import LOSSES, MODELS, random_batch
+from models import LOSSES, MODELS, LstmLoop, random_batch
 
 
 def median_seconds(step: Callable[[], object], steps: int) -> float:
@@ -37,7 +37,7 @@ def train(args: argparse.Namespace) -> dict[str, float]:
 
 
 def time_training(args: argparse.Namespace, layout: torch.memory_format) -> float:
-    model = MODELS[args.model]()
+    model = LstmLoop() if args.as_loop else MODELS[args.model]()
     x, y = random_batch(args.model, args.batch_size // args.ranks)
     if layout != torch.contiguous_format:
         model = model.to(memory_format=layout)  # type: ignore[call-overload]  # PyTorch's stubs lack this form.
@@ -80,6 +80,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=["train", "allreduce"])
     parser.add_argument("model", nargs="?", choices=list(MODELS), default="lenet")
+    parser.add_argument("--as_loop", action="store_true", help="the LSTM, step by step")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--megabytes", type=float, default=102)

@@ -1,0 +1,140 @@
+#include "engine/statistics.h"
+
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "base/text.h"
+#include "data/augment.h"
+
+namespace lockstep {
+namespace {
+
+using Score = proto::Model::Score;
+
+// One of the graph's inputs, in the training data.
+struct Array {
+  static std::optional<Array> Find(const Problem& problem, std::string_view name) {
+    const std::vector<GraphInput>& inputs = problem.graph->inputs;
+    const auto input = std::ranges::find(inputs, name, &GraphInput::name);
+    if (input == inputs.end()) return std::nullopt;
+    Array array = {*problem.train.dataset, problem.train.columns[input - inputs.begin()]};
+    for (const GraphInput& other : inputs) {
+      if (other.name == name && other.weighs_loss) array.weigh = other.weigh;
+    }
+    return array;
+  }
+
+  Dataset::Field field() const { return dataset.fields()[column.field]; }
+
+  const Dataset& dataset;
+  Loader::Column column;
+  std::function<float(double)> weigh;
+};
+
+bool HoldsPixels(const proto::Job& job, const Array& data) {
+  return data.field().byte_scaling || ChangesPixels(job) || !job.image_shape().empty();
+}
+
+// The features unless they are ids or pixels, and a regression's label.
+std::vector<Array> ArraysToScale(const proto::Job& job, const Problem& problem) {
+  std::vector<Array> arrays;
+  if (auto data = Array::Find(problem, kDataField);
+      data && data->column.index_limit == 0 && !HoldsPixels(job, *data))
+    arrays.push_back(*std::move(data));
+  const Score& loss = problem.model.scores[0].message;
+  if (auto label = Array::Find(problem, loss.target());
+      label && loss.target() != kDataField &&
+      (loss.type() == Score::mse || loss.type() == Score::l1))
+    arrays.push_back(*std::move(label));
+  return arrays;
+}
+
+// By Welford's method, over every `stride`th sample.
+absl::Status Measure(const Array& array, int64_t stride, proto::Field& field) {
+  const Dataset::Field info = array.field();
+  const bool has_features =
+      info.name == kDataField && !info.shape.empty() && info.shape.size() <= 2;
+  const int64_t width = has_features ? info.shape.back() : 1;
+  std::vector<double> means(width);
+  std::vector<double> squares(width);
+  std::vector<double> values(array.column.values);
+  int64_t count = 0;
+  for (int64_t sample = 0; sample < array.dataset.size(); sample += stride) {
+    RETURN_IF_ERROR(array.dataset.ReadExact(sample, array.column.field, values));
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      if (array.weigh && array.weigh(values[i]) == 0) continue;
+      if (i % width == 0) ++count;
+      const double step = values[i] - means[i % width];
+      means[i % width] += step / static_cast<double>(count);
+      squares[i % width] += step * (values[i] - means[i % width]);
+      if (!std::isfinite(squares[i % width]))
+        return BadInput(array.dataset.Locate(sample), " has ", NumberText(values[i]), " in its ",
+                        info.name, ", which --standardize cannot scale");
+    }
+  }
+  field.set_measured(count);
+  field.mutable_mean()->Assign(means.begin(), means.end());
+  for (const double square : squares)
+    field.add_deviation(std::sqrt(square / static_cast<double>(std::max<int64_t>(1, count))));
+  return absl::OkStatus();
+}
+
+absl::Status CountClasses(const Array& label, proto::Field& field) {
+  constexpr int64_t kMostClasses = 100'000;
+  const int64_t classes = label.column.index_limit;
+  if (label.column.values != 1 || classes == 0 || classes > kMostClasses) return absl::OkStatus();
+  field.mutable_class_samples()->Resize(static_cast<int>(classes), 0);
+  for (int64_t sample = 0; sample < label.dataset.size(); ++sample) {
+    double value = 0;
+    RETURN_IF_ERROR(label.dataset.ReadExact(sample, label.column.field, {&value, 1}));
+    if (value >= 0 && value < static_cast<double>(classes) && value != label.column.ignored)
+      ++(*field.mutable_class_samples())[static_cast<int>(value)];
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Fields> MeasureFields(const proto::Job& job, const Problem& problem) {
+  Fields fields = problem.train.fields();
+  if (const auto label = Array::Find(problem, problem.model.scores[0].message.target());
+      label && !job.benchmark())
+    RETURN_IF_ERROR(CountClasses(*label, fields[label->column.field]));
+  if (!job.standardize()) return fields;
+  for (const auto& [score, line] : problem.model.scores) {
+    if (score.target() == kDataField)
+      return BadInput("--standardize cannot scale features that are also the model's target");
+  }
+  const std::vector<Array> arrays = ArraysToScale(job, problem);
+  if (arrays.empty())
+    return BadInput(
+        "--standardize finds no features or label to scale; for images, give --rgb_mean and "
+        "--rgb_std");
+  for (const Array& array : arrays)
+    RETURN_IF_ERROR(Measure(array, /*stride=*/1, fields[array.column.field]));
+  return fields;
+}
+
+std::optional<std::string> FindUnscaled(const proto::Job& job, const Problem& problem) {
+  constexpr double kLargest = 100;
+  constexpr int64_t kSamples = 100;
+  if (job.standardize() || job.benchmark()) return std::nullopt;
+  for (const Array& array : ArraysToScale(job, problem)) {
+    proto::Field found;
+    // Training itself reports values that are not finite.
+    if (!Measure(array, CeilDiv(array.dataset.size(), kSamples), found).ok()) continue;
+    const Dataset::Field field = array.field();
+    for (int i = 0; i < found.mean_size(); ++i) {
+      const double size = std::hypot(found.mean(i), found.deviation(i));
+      if (size <= kLargest) continue;
+      const bool is_column = field.name == kDataField && i < std::ssize(field.names);
+      return absl::StrFormat(
+          "warning: %s has numbers of about %.0f, but models learn from numbers near 1; give "
+          "--standardize",
+          is_column ? "the column " + Quoted(field.names[i]) : "the " + field.name, size);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace lockstep

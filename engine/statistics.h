@@ -1,0 +1,15 @@
+// What a worker measures in its training data. Both need a problem that is bound.
+
+#pragma once
+
+#include "engine/problem.h"
+
+namespace lockstep {
+
+// The data's fields with the samples of each class, and with what --standardize needs.
+absl::StatusOr<Fields> MeasureFields(const proto::Job& job, const Problem& problem);
+
+// A sentence that advises --standardize, if some samples have very large numbers.
+std::optional<std::string> FindUnscaled(const proto::Job& job, const Problem& problem);
+
+}  // namespace lockstep

@@ -1,0 +1,30 @@
+// --keep_best and --patience. The best epoch so far is among the tallies, so checkpoints have it.
+
+#pragma once
+
+#include "base/text.h"
+#include "proto/checkpoint.pb.h"
+#include "protocol/layout.h"
+
+namespace lockstep {
+
+// The figure that decides, as metrics.jsonl names it, or "" if none does.
+std::string DecidingFigure(const proto::Job& job);
+
+// Fails unless the job's epochs will have that figure.
+absl::Status CheckDecidingFigure(const proto::Job& job, const Layout& layout, bool validates);
+
+// `figures` are those of the epoch that has just ended.
+void UpdateBest(const proto::Job& job, int epoch, const Figures& figures, proto::Tallies& tallies);
+
+// Whether the weights are those of the best epoch's end.
+inline bool IsAtBest(const proto::Tallies& tallies) {
+  return tallies.has_best() && tallies.best().step() == tallies.whole_job().steps();
+}
+
+inline bool IsOutOfPatience(const proto::Job& job, const proto::Tallies& tallies, int epochs_done) {
+  return job.patience() > 0 && tallies.has_best() &&
+         epochs_done - 1 - tallies.best().epoch() >= job.patience();
+}
+
+}  // namespace lockstep
