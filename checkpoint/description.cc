@@ -56,6 +56,9 @@ proto::Description DescriptionOf(const proto::Job& job,
     }
   }
   if (WasGiven(job, "dropout")) Copy("dropout", job, flags);
+  for (const char* flag : {"csv_decimal", "csv_separator"}) {
+    if (IsOn(job, flag)) Copy(flag, job, flags);
+  }
   if (job.window() > 0) Copy("window_label", job, flags);
   *description.mutable_fields() = fields;
   for (proto::Field& field : *description.mutable_fields()) {
@@ -120,9 +123,12 @@ std::vector<std::string> DifferencesInPreprocessing(const proto::Description& tr
   for (const auto& [field, what] : {std::pair("data", "column"), {"label", "class"}}) {
     const std::vector<std::string> before = NamesOf(trained, field);
     const std::vector<std::string> after = NamesOf(now, field);
-    // With another number of them, a layer is new or the file is refused.
+    // With other numbers of columns or of outputs, a layer is new or the file is refused.
+    const bool keeps_layer = before.size() == after.size() ||
+                             (std::string_view(field) == "label" &&
+                              trained.flags().num_classes() == now.flags().num_classes());
     const auto [one, other] = std::ranges::mismatch(before, after);
-    if (before.size() == after.size() && one != before.end())
+    if (keeps_layer && one != before.end() && other != after.end())
       differences.push_back(absl::StrCat(what, " ", one - before.begin(), " was ", Quoted(*one),
                                          " then, and is ", Quoted(*other), " now"));
   }

@@ -202,6 +202,12 @@ CheckpointWriter::Outcome CheckpointWriter::Commit(proto::Manifest manifest, boo
   const absl::Status best =
       is_best && outcome.model.ok() ? CopyModelTo(BestPath(run_folder_)) : absl::OkStatus();
   outcome.checkpoint.Update(best);
+  if (is_best && outcome.model.ok())
+    manifest.mutable_tallies()->mutable_best()->set_crc32c(manifest.files(0).crc32c());
+  if (is_result && !is_best && manifest.tallies().has_best()) {
+    const auto found = DescribeFile(files_, run_folder_, kBestName);
+    outcome.lacks_best = !found.ok() || found->crc32c() != manifest.tallies().best().crc32c();
+  }
   outcome.checkpoint.Update(veto_);
   if (outcome.checkpoint.ok()) outcome.checkpoint = MoveIntoPlace(manifest);
   outcome.manifest = std::move(manifest);

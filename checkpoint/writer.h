@@ -10,11 +10,12 @@ namespace lockstep {
 class CheckpointWriter {
  public:
   struct Outcome {
-    void Serialize(auto& snapshot) { snapshot(checkpoint, model, manifest); }
+    void Serialize(auto& snapshot) { snapshot(checkpoint, model, manifest, lacks_best); }
 
     absl::Status checkpoint;
     absl::Status model;        // Of the run's model and its best one, if those were asked for.
     proto::Manifest manifest;  // With its files.
+    bool lacks_best = false;   // For a result: best.safetensors is not the manifest's.
   };
 
   // Without a layout it has only the files that are added. `files` must outlive it.

@@ -21,6 +21,22 @@ inline bool Supersedes(const proto::Control& later, const proto::Control& earlie
   return later.has_plan() && earlier.has_plan();
 }
 
+// Keeps out the pieces of a parcel that has been given up. They can come long after the next
+// instruction, and would cut short the work on that.
+class PieceFilter {
+ public:
+  // Give it every instruction in turn.
+  bool Admits(const proto::Control& instruction) {
+    if (instruction.has_piece()) return instruction.piece().generation() == open_parcel_;
+    // While a parcel is under way, the scheduler sends its takers nothing else but halts.
+    if (!instruction.has_halt()) open_parcel_ = instruction.parcel().generation();
+    return true;
+  }
+
+ private:
+  uint32_t open_parcel_ = 0;
+};
+
 // All that a worker's clients know of the world: the scheduler, the servers and the time. Behind it
 // is a real job, a store in the same process, or the simulation. It belongs to one thread at a
 // time.

@@ -5,7 +5,6 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "client/connections.h"
 #include "job/job.h"
 
 namespace lockstep {
@@ -122,7 +121,7 @@ std::optional<proto::Outcome> ControlThread::Serve() {
         if (owns_process_) ExitStatusAfter(message.stop(), options_);
         return message.stop();
       }
-      if (!message.has_heartbeat() && !Deliver(message))
+      if (!message.has_heartbeat() && pieces_.Admits(message) && !Deliver(message))
         return OutcomeOf(Failure("this worker has left ", kMaxInstructions,
                                  " of the scheduler's instructions unread"));
     }

@@ -9,6 +9,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "base/host.h"
+#include "client/connections.h"
 #include "job/environment.h"
 #include "node/meter.h"
 #include "node/scheduler_link.h"
@@ -49,6 +50,7 @@ class ControlThread {
 
   SchedulerLink link_;                         // Only the thread uses it.
   std::optional<SigtermDelay> sigterm_delay_;  // Likewise. For a job that has checkpoints.
+  PieceFilter pieces_;                         // Likewise.
   const std::string scheduler_address_;
   const NodeOptions& options_;
   Meter& meter_;

@@ -36,8 +36,8 @@ absl::Status Courier::OnParcel(const proto::Parcel& parcel) {
 }
 
 absl::Status Courier::OnPiece(const proto::Piece& piece) {
-  if (piece.generation() != parcel_.generation()) return absl::OkStatus();
-  if (piece.number() != pieces_taken_ || pieces_taken_ == std::ssize(pieces_) ||
+  if (piece.generation() != parcel_.generation() || piece.number() != pieces_taken_ ||
+      pieces_taken_ == std::ssize(pieces_) ||
       std::ssize(piece.data()) != pieces_[pieces_taken_].bytes.size())
     return Failure("the scheduler has sent a piece that fits no parcel");
   std::vector<char>& tensor = tensors_[pieces_[pieces_taken_++].tensor];

@@ -18,7 +18,7 @@ class Courier {
   void OnFetch(const proto::Piece& request);
   void WithdrawOffer() { offer_ = {}; }
 
-  // A new parcel takes the place of one that is not done, whose pieces are then ignored.
+  // A new parcel takes the place of one that is not done.
   absl::Status OnParcel(const proto::Parcel& parcel);
   absl::Status OnPiece(const proto::Piece& piece);
   // Fails unless the parcel of `generation` is whole.

@@ -10,7 +10,6 @@ namespace {
 
 // Places in the file.
 enum : uint8_t {
-  kReserved = 6,
   kPixelsOffset = 10,
   kHeaderSize = 14,
   kWidth = 18,
@@ -41,8 +40,9 @@ uint32_t PixelAt(const char* row, int64_t column, int bits) {
 
 // Two letters alone could begin a table.
 bool StartsLikeBmp(std::string_view start) {
-  return start.starts_with("BM") && start.size() >= kPixelsOffset &&
-         LoadUnaligned<uint32_t>(&start[kReserved]) == 0;
+  constexpr uint32_t kLargestHeader = 124;
+  return start.starts_with("BM") && start.size() >= kWidth &&
+         LoadUnaligned<uint32_t>(&start[kHeaderSize]) <= kLargestHeader;
 }
 
 absl::StatusOr<Image> DecodeBmp(std::string_view bytes) {
@@ -55,13 +55,13 @@ absl::StatusOr<Image> DecodeBmp(std::string_view bytes) {
       std::ranges::count(std::array{1, 4, 8, 16, 24, 32}, bits) == 0)
     return BadInput("the BMP image is compressed, or of OS/2's kind; save it as a PNG");
   const int64_t signed_height = static_cast<int32_t>(word(kHeight));
-  ASSIGN_OR_RETURN(Image image,
-                   Image::Blank(std::abs(signed_height), static_cast<int32_t>(word(kWidth)), 3));
-  const int64_t row_bytes = RoundUp(image.width * bits, 32) / 8;
+  const int64_t width = static_cast<int32_t>(word(kWidth));
+  const int64_t row_bytes = RoundUp(width * bits, 32) / 8;
   const int64_t first_pixel = word(kPixelsOffset);
-  if (first_pixel + image.height * row_bytes > std::ssize(bytes) ||
+  if (!CheckedNumValues({{std::abs(signed_height), row_bytes}}, std::ssize(bytes) - first_pixel) ||
       (has_masks && bytes.size() < kMasks + sizeof(Masks)))
     return truncated;
+  ASSIGN_OR_RETURN(Image image, Image::Blank(std::abs(signed_height), width, 3));
   const Masks masks = has_masks    ? LoadUnaligned<Masks>(&bytes[kMasks])
                       : bits == 16 ? Masks{0x7C00, 0x3E0, 0x1F}
                                    : Masks{0xFF0000, 0xFF00, 0xFF};

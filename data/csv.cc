@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/civil_time.h"
 #include "base/text.h"
@@ -63,6 +64,10 @@ absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted,
       may_be_number && absl::SimpleAtoi(wanted, &number) && number >= -count && number < count)
     return (number + count) % count;
   std::erase(names, "");
+  if (!table.has_header() && !absl::StrContains("-0123456789", wanted.substr(0, 1)))
+    return BadInput(
+        table.path, " has no header, and so no column ", Quoted(wanted),
+        "; add the header, or give --label_column and --feature_columns as numbers from 0");
   if (!std::ranges::all_of(names,
                            [](const std::string& name) { return FoldedText(name).has_value(); }))
     return BadInput(table.path, " has no column ", Quoted(wanted),
@@ -154,14 +159,28 @@ void WarnOfDates(const CsvTable& table, int index, bool is_feature, const proto:
                                  ", but --window predicts each next row; put the oldest first"));
 }
 
+void WarnOfCurrency(const CsvTable& table, int index, std::vector<std::string>& notes) {
+  const std::string& cell = table.columns[index].first_cell;
+  const std::string bare =
+      absl::StrReplaceAll(cell, {{"$", ""}, {"€", ""}, {"£", ""}, {"¥", ""}, {" ", ""}});
+  if (!IsNumeric(table.columns[index]) &&
+      (ParseCsvNumber(bare, '.') || ParseCsvNumber(bare, ',')) &&
+      cell.find_first_not_of("0123456789 .,-") != std::string::npos)
+    notes.push_back(absl::StrCat("warning: ", table.ColumnName(index), " of ", table.path,
+                                 " has amounts such as ", Quoted(cell),
+                                 ", which count as words; save them without the currency's sign"));
+}
+
 absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& request,
                                  std::vector<std::string>& notes) {
   if (table.end_line != INT64_MAX)
     notes.push_back(
         absl::StrCat("Ignored the totals on line ", table.end_line, " of ", table.path));
   const bool guesses_features = request.job.feature_columns().empty() && request.columns.empty();
-  for (int i = 0; i < std::ssize(table.columns); ++i)
+  for (int i = 0; i < std::ssize(table.columns); ++i) {
     WarnOfDates(table, i, guesses_features && IsFeature(table, i), request.job, notes);
+    WarnOfCurrency(table, i, notes);
+  }
   if (!request.columns.empty() && table.has_header()) return SelectByName(table, request, notes);
   Selection selection;
   ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request, notes));
@@ -254,6 +273,11 @@ absl::StatusOr<Arrays> ReadCsv(const DataRequest& request) {
     ASSIGN_OR_RETURN(selection.classes, request.classes.empty() ? ClassesOf(table, *selection.label)
                                                                 : request.classes);
   }
+  if (selection.label && selection.classes.empty() && !request.classes.empty())
+    arrays.notes.push_back(
+        absl::StrCat("warning: the labels of ", request.path,
+                     " are numbers, but the classes have names, so 0 is taken for ",
+                     Quoted(request.classes[0]), " and so on"));
   RowLines lines;
   ASSIGN_OR_RETURN(const Bytes values, Convert(table, selection, request.job, lines));
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "base/text.h"
 #include "data/csv_rows.h"
 
@@ -117,6 +118,19 @@ absl::StatusOr<Preview> ChooseSeparator(const std::string& path, std::string_vie
   return best;
 }
 
+// Whether its numbers are two or more years in a row.
+bool NamesYears(const Row& row) {
+  std::vector<int> years;
+  for (const std::string& cell : row.cells) {
+    if (int year = 0; absl::SimpleAtoi(cell, &year) && year >= 1900 && year <= 2100)
+      years.push_back(year);
+  }
+  const auto is_gap = [](int year, int next) { return std::abs(next - year) != 1; };
+  return years.size() >= 2 && std::ssize(years) == row.numbers &&
+         row.numbers < std::ssize(row.cells) &&
+         std::ranges::adjacent_find(years, is_gap) == years.end();
+}
+
 // A header may have numbers for names. It gives itself away by a word above a column of numbers.
 bool IsHeader(const Row& row, const Row& next) {
   int64_t words_above_numbers = 0;
@@ -135,7 +149,7 @@ bool IsHeader(const Row& row, const Row& next) {
   bool counts_up = row.cells.size() >= 3 || (unnamed == 1 && !next.cells[0].empty());
   for (size_t i = unnamed; i < row.cells.size(); ++i)
     counts_up = counts_up && row.cells[i] == absl::StrCat(i - unnamed);
-  return words_above_numbers > 0 ||
+  return words_above_numbers > 0 || (NamesYears(row) && !NamesYears(next)) ||
          (counts_up && !std::ranges::all_of(next.cells, [](const std::string& cell) {
             return cell.find_first_of(".,") == std::string::npos;
           }));
@@ -176,12 +190,35 @@ bool IsNamedLikeTotals(const std::vector<std::string>& cells) {
              "|" + absl::AsciiStrToLower(name) + "|");
 }
 
+// Whether the last row, which the columns' sums include, has only the sums of the rows above it.
+bool HoldsSums(const std::vector<std::string>& cells, const CsvTable& table) {
+  constexpr int64_t kFewestRows = 6;
+  const auto is_half_of = [](std::optional<double> value, double sum) {
+    return value && std::abs(sum - 2 * *value) <= 1e-3 * std::abs(*value);  // Cells are rounded.
+  };
+  int64_t signs = 0;  // One sum alone may be chance.
+  bool has_sum = false;
+  for (size_t i = 0; i < cells.size(); ++i) {
+    const CsvTable::Column& column = table.columns[i];
+    if (!cells[i].empty() && !is_half_of(ParseCsvNumber(cells[i], '.'), column.sum_with_point) &&
+        !is_half_of(ParseCsvNumber(cells[i], ','), column.sum_with_comma))
+      return false;
+    const bool is_large =
+        std::abs(column.sum_with_point) + std::abs(column.sum_with_comma) > 2 * kFewestRows;
+    has_sum = has_sum || (!cells[i].empty() && is_large);
+    signs += cells[i].empty() ? column.numbers + column.texts >= table.rows - 1 : is_large;
+  }
+  return table.rows >= kFewestRows && has_sum && signs >= 2;
+}
+
 void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
   if (cell.empty()) return;
   const std::optional<double> with_point = ParseCsvNumber(cell, '.');
   const std::optional<double> with_comma =
       cell.find_first_of(".,") == std::string::npos ? with_point : ParseCsvNumber(cell, ',');
   ++(with_point || with_comma ? column.numbers : column.texts);
+  column.sum_with_point += with_point.value_or(0);
+  column.sum_with_comma += with_comma.value_or(0);
   if (column.numbers + column.texts == 1) column.first_cell = cell;
   // Spreadsheets count days from 1900. These reach from 1954 to 2119.
   const bool is_day = with_point >= 20'000 && with_point <= 80'000;
@@ -221,11 +258,18 @@ absl::StatusOr<CsvTable> CsvTable::Survey(const std::string& path, const proto::
     return BadInput(path, " has no rows of numbers; if it is a workbook, save it as CSV");
   }
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(path, table.separator));
-  std::vector<int64_t> totals;  // The first two lines that look like them.
+  int64_t totals = 0;  // Rows that are named so. They count as such only if no other row follows.
+  std::vector<std::string> last_cells;
+  int64_t last_line = 0;
   while (rows.Next()) {
     if (rows.line_number() < table.first_line) continue;
-    if (totals.size() < 2 && IsNamedLikeTotals(rows.cells())) totals.push_back(rows.line_number());
-    table.end_line = totals == std::vector{rows.line_number()} ? rows.line_number() : INT64_MAX;
+    if (!IsNamedLikeTotals(rows.cells())) {
+      table.end_line = INT64_MAX;
+    } else if (totals++ == 0) {
+      table.end_line = rows.line_number();
+    }
+    last_cells = rows.cells();
+    last_line = rows.line_number();
     if (rows.cells().size() > table.columns.size()) {
       return BadInput(path, " line ", rows.line_number(), ": expected ",
                       Count(std::ssize(table.columns), "cell"), ", found ", rows.cells().size());
@@ -235,7 +279,13 @@ absl::StatusOr<CsvTable> CsvTable::Survey(const std::string& path, const proto::
       NoteCell(rows.cells()[i], rows.line_number(), table.columns[i]);
   }
   RETURN_IF_ERROR(rows.status());
-  if (table.end_line != INT64_MAX) --table.rows;
+  constexpr int64_t kMostTotals = 4;
+  if (totals > kMostTotals) table.end_line = INT64_MAX;
+  if (table.end_line == INT64_MAX && HoldsSums(last_cells, table)) {
+    table.end_line = last_line;
+    totals = 1;
+  }
+  if (table.end_line != INT64_MAX) table.rows -= totals;
   return table;
 }
 

@@ -21,6 +21,8 @@ struct CsvTable {
     int64_t line_with_comma = 0;
     int64_t line_in_doubt = 0;
     std::string cell_in_doubt;
+    double sum_with_point = 0;
+    double sum_with_comma = 0;
     // To tell dates by.
     std::string first_cell;
     std::string last_cell;  // Of a column without numbers.
@@ -46,7 +48,7 @@ struct CsvTable {
   std::string path;
   char separator = ',';
   int64_t first_line = 0;        // Of the first row of values.
-  int64_t end_line = INT64_MAX;  // Of a last row of totals, which is left out.
+  int64_t end_line = INT64_MAX;  // Of the first of the last rows of totals, which are left out.
   int64_t rows = 0;
   std::vector<Column> columns;
 };

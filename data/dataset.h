@@ -104,8 +104,10 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenDataset(const DataRequest& request)
 // `any_order`, that of a sample's values does not matter.
 absl::StatusOr<uint32_t> Fingerprint(const Dataset& dataset, bool any_order = false);
 
+// A file of float32 has only the nearest value to a fraction.
 inline bool IsIgnored(double value, std::optional<double> ignored) {
-  return ignored && (value == *ignored || (std::isnan(value) && std::isnan(*ignored)));
+  return ignored && (value == *ignored || value == static_cast<float>(*ignored) ||
+                     (std::isnan(value) && std::isnan(*ignored)));
 }
 
 // Checks that every value of `field` is `ignored`, or a whole number below `limit`, which counts

@@ -12,7 +12,7 @@
 namespace lockstep {
 
 inline constexpr int64_t kMaxImageFileBytes = 1 << 29;
-inline constexpr int64_t kImageSignatureBytes = 12;
+inline constexpr int64_t kImageSignatureBytes = 18;
 
 // Rows of RGB pixels, or of grey ones.
 struct Image {

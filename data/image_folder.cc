@@ -15,15 +15,15 @@ namespace fs = std::filesystem;
 
 // Formats that cannot be decoded are listed too, so that they get an error and are not lost.
 bool IsNamedLikeImage(const fs::path& path) {
-  static const std::set<std::string> kExtensions = {
-      ".jpg",  ".jpeg", ".jpe", ".jfif", ".png",  ".bmp",  ".gif",  ".tif",
-      ".tiff", ".webp", ".ppm", ".pgm",  ".avif", ".heic", ".heif", ".jxl"};
+  static const std::set<std::string> kExtensions = {".jpg",  ".jpeg", ".jpe", ".jfif",
+                                                    ".png",  ".bmp",  ".gif", ".tif",
+                                                    ".tiff", ".webp", ".ppm", ".pgm"};
   return kExtensions.contains(absl::AsciiStrToLower(path.extension().string()));
 }
 
-bool StartsLikeImage(const fs::path& path) {
+std::string StartOf(const fs::path& path) {
   const absl::StatusOr<RandomAccessFile> file = RandomAccessFile::Open(path);
-  return file.ok() && CheckImageSignature(file->Read(0, kImageSignatureBytes).value_or("")).ok();
+  return file.ok() ? file->Read(0, kImageSignatureBytes).value_or("") : "";
 }
 
 absl::Status ListInto(const fs::path& root, const fs::path& within, int depth,
@@ -45,11 +45,13 @@ absl::Status ListInto(const fs::path& root, const fs::path& within, int depth,
     if (IsFolder(root / path)) {
       if (depth == 0) listing.classes.push_back(name);
       RETURN_IF_ERROR(ListInto(root, path, depth + 1, listing));
-    } else if (IsNamedLikeImage(path) || StartsLikeImage(root / path)) {
+    } else if (IsNamedLikeImage(path) || CheckImageSignature(StartOf(root / path)).ok()) {
       listing.images.emplace_back(path,
                                   depth == 0 ? -1 : static_cast<int>(listing.classes.size()) - 1);
     } else {
       ++listing.other_files;
+      if (const std::string start = StartOf(root / path); !UnreadImageFormat(start).empty())
+        listing.unread.Update(InContext((root / path).string(), CheckImageSignature(start)));
     }
   }
   return absl::OkStatus();
@@ -106,7 +108,11 @@ absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFile(const DataRequest& re
 
 absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFolder(const DataRequest& request) {
   ASSIGN_OR_RETURN(const ImageListing listing, ListImages(request.path));
+  if (listing.images.empty()) RETURN_IF_ERROR(listing.unread);
   auto source = std::make_unique<FolderSource>(request.path);
+  if (!listing.unread.ok())
+    source->notes.push_back(
+        absl::StrCat("warning: ", listing.unread.message(), "; such files are left out"));
   source->label_width = request.Wants(kLabelField) ? 1 : 0;
   // A validation folder that lacks a class must not shift the numbers of the others.
   const ClassNumbers numbers(request, listing.classes);

@@ -10,6 +10,7 @@ struct ImageListing {
   std::vector<std::string> classes;  // Sorted by their bytes, as torchvision and MXNet sort them.
   std::vector<std::pair<std::string, int>> images;  // Path within the folder, and class, or -1.
   int64_t other_files = 0;
+  absl::Status unread;  // Names the first of those that is an image of another format.
 };
 
 // Lists the files that are named like images, at any depth, in sorted order. It leaves out hidden

@@ -91,6 +91,26 @@ absl::Status BindSource(const Graph& graph, const Fields& expected, Source& sour
   return absl::OkStatus();
 }
 
+// Outside 0 to 1, binary cross-entropy falls without end.
+absl::Status CheckFractions(const proto::Model::Score& score, const Source& source) {
+  if (source.size() == 0 || score.target() == kDataField) return absl::OkStatus();
+  const std::vector<Dataset::Field> fields = source.dataset->fields();
+  const auto field = std::ranges::find(fields, score.target(), &Dataset::Field::name);
+  if (field == fields.end()) return absl::OkStatus();
+  const auto ignored = score.has_ignore() ? std::optional(score.ignore()) : std::nullopt;
+  std::vector<double> values(NumValues(field->shape));
+  for (int64_t sample = 0; sample < source.size(); ++sample) {
+    RETURN_IF_ERROR(
+        source.dataset->ReadExact(sample, static_cast<int>(field - fields.begin()), values));
+    for (const double value : values) {
+      if ((value >= 0 && value <= 1) || IsIgnored(value, ignored)) continue;
+      return BadInput(source.dataset->Locate(sample), " has the ", field->name, " ",
+                      NumberText(value), ", but binary_cross_entropy needs numbers from 0 to 1");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<Dataset>> OpenPart(const DataRequest& request) {
   ASSIGN_OR_RETURN(std::unique_ptr<Dataset> whole, OpenDataset(request));
   if (request.job.val_split() == 0) return whole;
@@ -147,7 +167,14 @@ absl::StatusOr<Graph> BuildWithoutData(const ModelFile& model, const proto::Job&
   if (!job.image_shape().empty())
     options.data[std::string(kDataField)].assign(job.image_shape().begin(),
                                                  job.image_shape().end());
-  return BuildGraph(model, options);
+  absl::StatusOr<Graph> graph = BuildGraph(model, options);
+  const auto lacks_shape = [](const auto& input) {
+    return input.message.name() == kDataField && input.message.shape().empty();
+  };
+  if (graph.ok() || !options.data.empty() || std::ranges::none_of(model.inputs, lacks_shape))
+    return graph;
+  return BadInput(graph.status().message(),
+                  "; the input 'data' has no shape, so give it one, or give --data_train");
 }
 
 Fields Source::fields() const {
@@ -222,8 +249,14 @@ absl::Status Problem::Bind(const Fields& fields, bool scores) {
   for (const proto::Field& field : fields)
     options.data[field.name()].assign(field.shape().begin(), field.shape().end());
   ASSIGN_OR_RETURN(graph, BuildGraph(model, options));
-  RETURN_IF_ERROR(BindSource(*graph, fields, train));
-  return BindSource(*graph, fields, val);
+  for (Source* source : {&train, &val}) {
+    RETURN_IF_ERROR(BindSource(*graph, fields, *source));
+    for (const auto& [score, line] : model.scores) {
+      if (scores && score.type() == proto::Model::Score::binary_cross_entropy)
+        RETURN_IF_ERROR(CheckFractions(score, *source));
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// What a worker measures in its training data. Both need a problem that is bound.
+// What a worker measures in its training data. All need a problem that is bound.
 
 #pragma once
 
@@ -8,6 +8,12 @@ namespace lockstep {
 
 // The data's fields with the samples of each class, and with what --standardize needs.
 absl::StatusOr<Fields> MeasureFields(const proto::Job& job, const Problem& problem);
+
+// Fails if the job moves images about, but has a label or input for each pixel, which would stay.
+absl::Status CheckMapsStay(const proto::Job& job, const Problem& problem);
+
+// A warning for each input that the model declares in vain.
+std::vector<std::string> FindUnusedInputs(const Problem& problem);
 
 // A sentence that advises --standardize, if some samples have very large numbers.
 std::optional<std::string> FindUnscaled(const proto::Job& job, const Problem& problem);

@@ -66,7 +66,12 @@ std::vector<std::string> JobFlagsOf(const CommandLine& line) {
   return flags;
 }
 
+void ImplyKeepBest(proto::Job& job) {
+  if (job.patience() > 0 && job.keep_best().empty()) job.set_keep_best("val_loss");
+}
+
 absl::Status FitToWorkers(int num_workers, proto::Job& job) {
+  ImplyKeepBest(job);
   if (UsesSample(job)) UseSampleOptimizer(job);
   job.set_num_shards(IsSharded(job.data_train()) || IsSharded(job.data_val()) ? num_workers : 1);
   if (job.slices() == 0) {  // For now. Workers with several GPUs will get more.

@@ -29,6 +29,9 @@ std::vector<std::string> JobFlagsOf(const CommandLine& line);
 // Fills in the slices and the global batch for `num_workers`, or says why they cannot work.
 absl::Status FitToWorkers(int num_workers, proto::Job& job);
 
+// --patience alone goes by val_loss, and the job keeps to that if it resumes with none.
+void ImplyKeepBest(proto::Job& job);
+
 // Gives `job` the flags that `from` was given, and checks the result.
 absl::Status AdoptFlags(const proto::Job& from, proto::Job& job);
 

@@ -64,6 +64,7 @@ absl::StatusOr<ResumedJob> ResumeJob(const proto::Job& stored, const proto::Job&
   if (IsSharded(job.data_train()) != IsSharded(stored.data_train()) ||
       IsSharded(job.data_val()) != IsSharded(stored.data_val()))
     return BadInput("cannot resume: the data's paths must have {rank} where the checkpoint's have");
+  ImplyKeepBest(job);
   RETURN_IF_ERROR(CheckJob(job));
   return resumed;
 }

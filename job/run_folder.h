@@ -43,7 +43,8 @@ inline std::string LogsFolder(const std::string& folder) { return folder + "/log
 inline std::string CheckpointsFolder(const std::string& folder) { return folder + "/checkpoints"; }
 inline std::string MetricsPath(const std::string& folder) { return folder + "/metrics.jsonl"; }
 inline std::string ModelPath(const std::string& folder) { return folder + "/model.safetensors"; }
-inline std::string BestPath(const std::string& folder) { return folder + "/best.safetensors"; }
+inline constexpr const char* kBestName = "best.safetensors";
+inline std::string BestPath(const std::string& folder) { return folder + "/" + kBestName; }
 // All that the launcher has shown on its terminal.
 inline std::string JobLogPath(const std::string& folder) { return LogsFolder(folder) + "/job.log"; }
 // It exists while the latest copy to a mirror has failed, and says why.

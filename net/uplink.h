@@ -7,6 +7,14 @@
 
 namespace lockstep {
 
+// For both ends of a node's second connection. It is idle between checkpoints, and keep-alives stop
+// a firewall from forgetting it then.
+inline SocketOptions CargoSocketOptions(std::string name = "") {
+  return {.dead_link_timeout = 2 * kTimeForTakeover,
+          .acknowledges_each = true,
+          .name = std::move(name)};
+}
+
 // An encrypted connection to the process in charge, which must be heard from regularly: a node's to
 // the scheduler, or an agent's to the launcher. It belongs to one thread.
 class Uplink {

@@ -196,8 +196,15 @@ class LayerAdder {
   bool is_located_ = false;
 };
 
-absl::Status AddScoreOf(const Model::Score& score, const Model::Score& loss,
+absl::Status AddScoreOf(const Model::Score& score, const ModelFile& file,
                         const BuildOptions& options, GraphBuilder& builder) {
+  const Model::Score& loss = file.scores[0].message;
+  for (const auto& [layer, line] : file.layers) {
+    if (layer.name() == score.input() && layer.has_softmax() &&
+        score.type() == Model::Score::cross_entropy)
+      return BadInput("cross_entropy has a softmax of its own; give it the `input` ",
+                      Quoted(layer.input(0)));
+  }
   ASSIGN_OR_RETURN(const int prediction, builder.Find(score.input()));
   if (!builder.Has(score.target())) {  // A target needs no `input` of its own.
     const auto array = options.data.find(score.target());
@@ -251,7 +258,7 @@ absl::StatusOr<Graph> BuildGraph(const ModelFile& file, const BuildOptions& opti
     const std::string role = &score == &loss ? "loss" : "metric";
     builder.StartLayer(role, Model::Score::Type_Name(score.type()), line);
     RETURN_IF_ERROR(InContext(absl::StrCat(file.Where(line), ", ", role),
-                              AddScoreOf(score, loss, options, builder)));
+                              AddScoreOf(score, file, options, builder)));
   }
   Graph graph = std::move(builder).Take();
   graph.name = file.name;

@@ -139,7 +139,9 @@ absl::Status GraphBuilder::UseAsIndices(int value, int64_t limit, std::string me
   if (input == graph_.inputs.end())
     return BadInput(Quoted(graph_.values[value].name),
                     " must be an array of the data, with whole numbers");
-  input->ignored = input->index_limit == 0 || input->ignored == ignored ? ignored : std::nullopt;
+  const bool ignores_alike = input->ignored == ignored || (std::isnan(input->ignored.value_or(0)) &&
+                                                           std::isnan(ignored.value_or(0)));
+  input->ignored = input->index_limit == 0 || ignores_alike ? ignored : std::nullopt;
   if (input->index_limit == 0 || limit < input->index_limit) {
     input->index_limit = limit;
     input->index_meaning = std::move(meaning);

@@ -35,8 +35,10 @@ absl::Status CheckWeightsReachLoss(const ModelFile& file, const Graph& graph) {
     if (node.outputs.empty() || node.tensors.empty()) continue;
     any_weights = true;
     if (!is_trained[node.tensors[0]])
-      return BadInput(file.Where(node.line), ", layer ", node.name,
-                      ": its output does not lead to the loss, so it could not be trained");
+      return BadInput(
+          file.Where(node.line), ", layer ", node.name, ": ",
+          node.type == "cell" ? Quoted(graph.tensors[node.tensors[0]].name()) : "its output",
+          " does not lead to the loss, so it could not be trained");
   }
   return any_weights ? absl::OkStatus()
                      : BadInput(file.path, ": the model has no weights to train");

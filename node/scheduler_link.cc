@@ -37,8 +37,8 @@ std::optional<Bytes> SchedulerLink::Receive(proto::Control& message) {
 }
 
 void SchedulerLink::ConnectCargo(const proto::CargoPort& where) {
-  absl::StatusOr<Socket> socket = Socket::Connect(
-      network_, uplink_.address(), where.port(), {.acknowledges_each = true, .name = where.name()});
+  absl::StatusOr<Socket> socket =
+      Socket::Connect(network_, uplink_.address(), where.port(), CargoSocketOptions(where.name()));
   if (!socket.ok()) {
     ReportFailure(socket.status());
     return;

@@ -4,12 +4,8 @@
 
 namespace lockstep {
 
-std::string DecidingFigure(const proto::Job& job) {
-  return job.keep_best().empty() && job.patience() > 0 ? "val_loss" : job.keep_best();
-}
-
 absl::Status CheckDecidingFigure(const proto::Job& job, const Layout& layout, bool validates) {
-  const std::string figure = DecidingFigure(job);
+  const std::string& figure = job.keep_best();
   std::vector<std::string> known;
   for (const char* prefix : {"val_", "train_"}) {
     const std::vector<double> ones(layout.num_metrics(), 1);
@@ -20,12 +16,11 @@ absl::Status CheckDecidingFigure(const proto::Job& job, const Layout& layout, bo
     return BadInput("--keep_best: the job has no figure ", Quoted(figure),
                     Suggestion(figure, known));
   if (validates || !figure.starts_with("val_")) return absl::OkStatus();
-  return BadInput(job.keep_best().empty() ? "--patience" : "--keep_best", " goes by ", figure,
-                  ", so it needs --val_split or --data_val");
+  return BadInput("the best epoch goes by ", figure, ", so it needs --val_split or --data_val");
 }
 
 void UpdateBest(const proto::Job& job, int epoch, const Figures& figures, proto::Tallies& tallies) {
-  const auto figure = std::ranges::find(figures, DecidingFigure(job), &Figures::value_type::first);
+  const auto figure = std::ranges::find(figures, job.keep_best(), &Figures::value_type::first);
   if (figure == figures.end()) return;
   const auto& [name, value] = *figure;
   const double best = tallies.best().value();

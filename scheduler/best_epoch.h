@@ -8,10 +8,7 @@
 
 namespace lockstep {
 
-// The figure that decides, as metrics.jsonl names it, or "" if none does.
-std::string DecidingFigure(const proto::Job& job);
-
-// Fails unless the job's epochs will have that figure.
+// Fails unless the job's epochs will have the figure of --keep_best.
 absl::Status CheckDecidingFigure(const proto::Job& job, const Layout& layout, bool validates);
 
 // `figures` are those of the epoch that has just ended.

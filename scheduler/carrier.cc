@@ -1,6 +1,7 @@
 #include "scheduler/carrier.h"
 
 #include "absl/strings/strip.h"
+#include "net/uplink.h"
 #include "protocol/cargo.h"
 
 namespace lockstep {
@@ -9,8 +10,7 @@ absl::StatusOr<std::unique_ptr<Carrier>> Carrier::Listen(std::string_view secret
                                                          const std::string& address,
                                                          int takeovers) {
   std::unique_ptr<Carrier> self(new Carrier(secret, takeovers));
-  ASSIGN_OR_RETURN(self->socket_,
-                   Socket::Listen(self->network_, address, 0, {.acknowledges_each = true}));
+  ASSIGN_OR_RETURN(self->socket_, Socket::Listen(self->network_, address, 0, CargoSocketOptions()));
   self->port_ = self->socket_->port();
   self->thread_ = std::thread(&Carrier::Run, self.get());
   return self;

@@ -99,7 +99,8 @@ bool Checkpointer::OnMessage(const Member& server, const proto::Control& message
 
 std::optional<Checkpointer::Purpose> Checkpointer::OnSaved(
     const CheckpointWriter::Outcome& outcome) {
-  clock_.OnSaved(outcome, /*is_routine=*/!ends_job());
+  clock_.OnSaved(outcome, /*is_routine=*/purpose_ == Purpose::kRoutine ||
+                              (purpose_ == Purpose::kBest && outcome.model.ok()));
   return WasCutOff(outcome) ? std::nullopt : std::optional(purpose_);
 }
 

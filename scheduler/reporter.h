@@ -17,6 +17,7 @@ class Reporter {
 
   const proto::Tallies& tallies() const { return tallies_; }
   void Restore(const proto::Manifest& manifest);
+  void NoteBestWritten(const proto::Best& best) { *tallies_.mutable_best() = best; }
   int64_t steps_done() const { return tallies_.whole_job().steps(); }
   int64_t most_steps_done() const { return most_steps_done_; }
 

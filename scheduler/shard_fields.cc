@@ -25,15 +25,19 @@ std::string Text(const Field& field) {
                       absl::StrJoin(field.classes(), "/").substr(0, kLongest));
 }
 
+bool HaveOtherLabels(const Field& a, const Field& b) {
+  return HasColumns(a) && !a.classes().empty() && !b.classes().empty() &&
+         *a.classes().rbegin() != *b.classes().rbegin();
+}
+
 bool CanJoin(const Field& a, const Field& b) {
   if (a.name() != b.name() || !std::ranges::equal(a.shape(), b.shape()) ||
       a.classes().empty() != b.classes().empty() || a.mean_size() != b.mean_size() ||
       b.mean_size() != b.deviation_size() || a.class_samples_size() != b.class_samples_size())
     return false;
   if (!HasColumns(a) || a.classes().empty()) return true;
-  return *a.classes().rbegin() == *b.classes().rbegin() &&
-         std::multiset(a.classes().begin(), a.classes().end()) ==
-             std::multiset(b.classes().begin(), b.classes().end());
+  return !HaveOtherLabels(a, b) && std::multiset(a.classes().begin(), a.classes().end()) ==
+                                       std::multiset(b.classes().begin(), b.classes().end());
 }
 
 // The place in `all` of each of the first `count` values of `part`. Those without a name keep
@@ -101,7 +105,10 @@ absl::StatusOr<std::vector<Field>> JoinFields(const proto::Job& job,
       return BadInput("the shards differ: ", ShardPath(job.data_train(), first->number()), " has ",
                       one == first->fields().end() ? "no further array" : Text(*one), " and ",
                       ShardPath(job.data_train(), shard.number()), " has ",
-                      other == shard.fields().end() ? "no further array" : Text(*other));
+                      other == shard.fields().end() ? "no further array" : Text(*other),
+                      HaveOtherLabels(first->fields(0), shard.fields(0))
+                          ? "; name the label with --label_column"
+                          : "");
     for (int i = 0; i < shard.fields_size(); ++i) parts[i].push_back(&shard.fields(i));
   }
   std::vector<Field> fields;

@@ -105,8 +105,11 @@ absl::Status Training::OnDisk(const DiskResult& result) {
   if (purpose != Purpose::kResult && purpose != Purpose::kBest) return absl::OkStatus();
   if (!saved.model.ok()) return Failure(saved.model.message());
   owes_best_ = false;
-  if (purpose == Purpose::kBest) return absl::OkStatus();
-  LogBest();
+  if (purpose == Purpose::kBest) {
+    reporter_.NoteBestWritten(saved.manifest.tallies().best());
+    return absl::OkStatus();
+  }
+  LogBest(saved.lacks_best);
   LogClosing(context_);
   context_.End(0, Count(reporter_.steps_done(), "update"), " in ", DurationText(context_.Elapsed()),
                "; the model is in ", ModelPath(context_.job.out()));
@@ -168,16 +171,21 @@ bool Training::IsOver() const {
          (is_between_epochs && IsOutOfPatience(context_.job, reporter_.tallies(), cursor_.epoch()));
 }
 
-void Training::LogBest() {
+void Training::LogBest(bool lacks_file) {
   const proto::Job& job = context_.job;
   const proto::Best& best = reporter_.tallies().best();
-  if (!reporter_.tallies().has_best() || DecidingFigure(job).empty()) return;
+  if (!reporter_.tallies().has_best()) return;
   if (cursor_.epoch() < job.num_epochs())
     context_.Log("Stopped early, after ", Count(cursor_.epoch() - 1 - best.epoch(), "epoch"),
-                 " without a better ", DecidingFigure(job), " (--patience)");
-  context_.Log(absl::StrFormat("The best %s, %f, is that of epoch %d; its model is in %s",
-                               DecidingFigure(job), best.value(), best.epoch(),
-                               BestPath(job.out())));
+                 " without a better ", job.keep_best(), " (--patience)");
+  const std::string line = absl::StrFormat("best %s, %f, is that of epoch %d", job.keep_best(),
+                                           best.value(), best.epoch());
+  if (lacks_file) {
+    context_.Warn("the ", line, ", but ", BestPath(job.out()),
+                  " has since been removed or replaced");
+  } else {
+    context_.Log("The ", line, "; its model is in ", BestPath(job.out()));
+  }
 }
 
 void Training::BeginWhatIsNext() {

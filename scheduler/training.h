@@ -37,7 +37,7 @@ class Training : public JobKind {
   absl::Status AdvanceServers();
   void BeginWhatIsNext();
   bool IsOver() const;
-  void LogBest();
+  void LogBest(bool lacks_file);
   Pass::Parts PartsOfPass() {
     return {context_, servers_, passes_, assigner_, reporter_, incidents_};
   }

@@ -5,7 +5,6 @@
 #include "absl/strings/str_join.h"
 #include "base/text.h"
 #include "job/job.h"
-#include "scheduler/best_epoch.h"
 #include "scheduler/shard_fields.h"
 
 namespace lockstep {
@@ -91,8 +90,8 @@ absl::StatusOr<Workload> Workload::Of(const proto::Job& job, const Roster& roste
   }
   if (workload.model.kind() == Ready::NATIVE && workload.ShardSizes(job, false).empty())
     return BadInput("the training data ", job.data_train(), " holds no samples");
-  for (const Member& worker : roster.workers()) RETURN_IF_ERROR(workload.CheckWorker(job, worker));
   ASSIGN_OR_RETURN(const std::vector<proto::Field> fields, JoinFields(job, workload.shards));
+  for (const Member& worker : roster.workers()) RETURN_IF_ERROR(workload.CheckWorker(job, worker));
   if (!fields.empty()) workload.model.mutable_fields()->Assign(fields.begin(), fields.end());
   for (Shard& shard : workload.shards) shard.clear_fields();
   workload.model.clear_shards();
@@ -155,10 +154,10 @@ absl::Status Workload::CheckResumes(const proto::Job& job, const proto::Manifest
                     difference.empty() ? "it has the same tensors, but other layers or another loss"
                                        : difference);
   for (int i = 0; i < std::min<int64_t>(std::ssize(shards), manifest.shards_size()); ++i) {
-    if (manifest.tallies().has_best() && DecidingFigure(job).starts_with("val_") &&
+    if (manifest.tallies().has_best() && job.keep_best().starts_with("val_") &&
         kTrain.IsSame(shards[i], manifest.shards(i)) && !kVal.IsSame(shards[i], manifest.shards(i)))
       return BadInput("cannot resume: the validation data differs from the checkpoint's, so its ",
-                      DecidingFigure(job), " cannot be compared with the best so far");
+                      job.keep_best(), " cannot be compared with the best so far");
     if (kTrain.IsSame(shards[i], manifest.shards(i))) continue;
     const int64_t before = manifest.shards(i).train_samples();
     return BadInput("cannot resume: the training data ", ShardPath(job.data_train(), i), " has ",

@@ -118,6 +118,8 @@ class Worker {
       if (problem.train.size() == 0) continue;
       *ready.mutable_fields() = problem.train.fields();
       RETURN_IF_ERROR(problem.Bind(ready.fields()));
+      RETURN_IF_ERROR(CheckMapsStay(job(), problem));
+      for (const std::string& warning : FindUnusedInputs(problem)) ready.add_notes(warning);
       ASSIGN_OR_RETURN(*shard.mutable_fields(), MeasureFields(job(), problem));
       if (const std::optional<std::string> warning = FindUnscaled(job(), problem)) {
         ready.add_notes(*warning);

@@ -163,6 +163,11 @@ absl::StatusOr<int> AddProduct(const std::vector<int>& inputs, GraphBuilder& bui
           x.size() != x.shape[0])
         return ShapeError(x, absl::StrCat(ShapeText(whole.shape), ", like ", Quoted(whole.name),
                                           ", or one value for each place on that first axis"));
+      // PyTorch would take such a factor along the last axis.
+      if (x.shape.size() == 1 && whole.channel_axis != 0 && whole.shape.back() == x.size() &&
+          x.size() > 1)
+        return BadInput(Quoted(x.name), " fits both the first and the last axis of ",
+                        Quoted(whole.name), "; for the first, reshape it to [", x.size(), ", 1]");
       ASSIGN_OR_RETURN(factor, AddSpread(factor, whole.shape, builder));
     }
     ASSIGN_OR_RETURN(factor, InLayout(factor, whole.channel_axis, builder));

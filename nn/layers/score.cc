@@ -83,8 +83,11 @@ absl::Status CheckShapes(const Spec& score, const Spec& loss, const Value& predi
       prediction.is_state
           ? "; that is a recurrent state, so you probably want the layer's .sequence or .last"
       : classes && prediction.shape == target.shape ? "; labels are class numbers, not one-hot rows"
-      : classes && has_pixels                       ? "; for a class at each pixel, give `axis: 0`"
-                                                    : "");
+      : target.size() == 1 && prediction.shape.size() == 2 && prediction.channel_axis == kRowMajor
+          ? "; one label for a sequence needs a model that reads a layer's .last, and a series has "
+            "one for each step with --window_label=each"
+      : classes && has_pixels ? "; for a class at each pixel, give `axis: 0`"
+                              : "");
 }
 
 // The weight of a term, from its target. Nothing if all count alike.

@@ -5,6 +5,7 @@ unit_test(
     deps = [
         "//base",
         "//client:collectives",
+        "//client:connections",
         "//client:plans",
         "//server:reduction",
         "//server:services",

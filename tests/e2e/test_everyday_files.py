@@ -32,6 +32,28 @@ def test_labels_that_count_from_1_get_a_hint(launch):
     assert "seem to count" not in train_on(launch, "x,y\n1,0\n2,4\n", expect=2).last_line
 
 
+@pytest.mark.parametrize(
+    ("header", "footer", "extra"),
+    [
+        ("day,a,b", ",45,4500", 0),
+        ("day,a,b", ",,4500", 0),
+        ("day,a,b", "Total,45,4500\nAverage,5,500", 0),
+        ("day,a,b", "d10,45,4500", 1),
+        ("day,a,b", ",45,4400", 1),
+        ("day,2024,2025", "", 0),
+    ],
+)
+def test_totals_and_a_header_of_years_are_no_samples(tmp_path, header, footer, extra):
+    (tmp_path / "t.csv").write_text("\n".join([header, *(f"d{i},{i},{100 * i}" for i in range(1, 10)), footer]))
+    found = read_data(tmp_path, "t.csv", (2,))
+    assert len(found) == 9 + extra
+    assert found[:9, 0].tolist() == list(range(1, 10))
+
+
+def test_amounts_with_a_currencys_sign_are_warned_of(launch):
+    assert "has amounts such as '$1,591.29'" in train_on(launch, 'x,price,y\n1,"$1,591.29",0\n').log
+
+
 def test_an_accountants_negative_numbers(tmp_path):
     (tmp_path / "t.csv").write_text('a,b\n(0.5),"(1,200.25)"\n3,(4%)\n')
     np.testing.assert_allclose(read_data(tmp_path, "t.csv", (2,)), [[-0.5, -1200.25], [3, -0.04]])
@@ -98,6 +120,14 @@ def test_an_avif_is_named(tmp_path, data):
     assert "a.avif: expected a JPEG, PNG, WebP or BMP image, found an AVIF" in lockstep(
         "predict", *flags, cwd=tmp_path, expect=2
     )
+
+
+def test_a_heic_among_other_images_is_left_out_with_a_warning(launch):
+    (launch.folder / "photos/a").mkdir(parents=True)
+    (launch.folder / "photos/a/1.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(12))
+    Image.new("L", (28, 28)).save(launch.folder / "photos/a/2.png")
+    job = launch("-n", 1, "--data_train=photos", "--num_epochs=1")
+    assert re.search("warning: .*1.heic: .* found a HEIC; such files are left out", job.log)
 
 
 def test_a_line_past_the_limit_is_read_only_once(launch):

@@ -248,6 +248,42 @@ def test_clipping_and_tables_go_by_the_counted_labels(launch):
     assert "needs `ignore` in the model's loss" in launch.refused(*flags)
 
 
+def test_labels_for_pixels_may_be_nan_and_are_never_left_behind_by_augmentation(launch):
+    text = (ROOT / "examples/unet.model").read_text().replace("ignore: 255", "ignore: nan")
+    (launch.folder / "net.model").write_text(text)
+    np.savez(launch.folder / "t.npz", data=np.ones((4, 1, 8, 8)), label=np.full((4, 8, 8), [1, np.nan] * 4))
+    flags = ["--model=net.model", "--data_train=t.npz"]
+    assert launch(*flags, "--lr=1").metrics[-1]["train_accuracy"] == 1
+    for flag in ("--random_mirror", "--resize=12"):
+        assert "move only the image" in launch.refused(*flags, flag)
+
+
+@pytest.mark.parametrize(
+    ("tail", "label", "words"),
+    [
+        ("loss { type: binary_cross_entropy }", np.full((4, 2), 255, np.uint8), "needs numbers from 0 to 1"),
+        ("loss { type: binary_cross_entropy }", np.full((4, 2), -1), "has the label -1"),
+        ("loss { type: cross_entropy ignore: 9 }", np.full(4, 9), "no label counts"),
+        ("loss { type: cross_entropy class_weights: [0, 1] }", np.zeros(4), "no label counts"),
+        ("layer { softmax {} } loss { type: cross_entropy }", np.zeros(4), "give it the `input` 'fc'"),
+    ],
+)
+def test_a_loss_that_could_learn_nothing_is_refused(launch, tail, label, words):
+    (launch.folder / "net.model").write_text('input { name: "data" } layer { name: "fc" dense { units: 2 } }' + tail)
+    np.savez(launch.folder / "t.npz", data=np.ones((4, 3)), label=label)
+    assert words in launch.refused("--model=net.model", "--data_train=t.npz")
+
+
+def test_lengths_that_no_layer_reads_get_a_warning(launch):
+    text = """input { name: "data" } input { name: "steps" }
+        layer { name: "r" input: "data" gru { hidden: 2 %s } } loss { type: mse input: "r.last" }"""
+    np.savez(launch.folder / "t.npz", data=np.ones((4, 3, 1)), steps=np.arange(4), label=np.zeros((4, 2)))
+    for option in ("", 'lengths: "steps"'):
+        (launch.folder / "net.model").write_text(text % option)
+        log = launch("--model=net.model", "--data_train=t.npz").log
+        assert ("no layer reads the input 'steps'" in log) == (not option)
+
+
 def test_text_that_is_padded_on_the_right_is_learned_with_lengths(launch):
     random = np.random.default_rng(0)
     words, lengths = random.integers(1, 9, (400, 60)), random.integers(2, 9, 400)

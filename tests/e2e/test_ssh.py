@@ -5,7 +5,6 @@ import signal
 import sys
 import time
 
-import psutil
 import pytest
 import torch
 from support import oracle
@@ -290,8 +289,11 @@ def test_a_checkpoint_that_fills_a_slow_link_for_longer_than_the_timeout_silence
 
 def test_a_firewall_before_the_port_for_weights_is_named(cluster, over_ssh):
     job = over_ssh("node-a\n", *ENDLESS, "--node_timeout=2", "--max_restarts=1", "-n", 1, "-s", 1).training()
-    listening = [c for c in job.process_of("scheduler").net_connections() if c.status == psutil.CONN_LISTEN]
-    (port,) = {connection.laddr.port for connection in listening} - {job.raw_status()["port"]}
+    sockets = run(*cluster.inside("head"), "ss", "-Hltnp").splitlines()
+    ports = {
+        int(line.split()[3].rpartition(":")[2]) for line in sockets if f"pid={job.node('scheduler')['pid']}," in line
+    }
+    (port,) = ports - {job.status()["port"]}
     cluster.ip("a", f"rule add ipproto tcp dport {port} prohibit")
     try:
         job.process_of("server 0").kill()

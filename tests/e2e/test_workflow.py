@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from support import oracle
-from support.jobs import ROOT, TREE, lockstep, not_under_sanitizers
+from support.jobs import LOCKSTEP, ROOT, TREE, lockstep, not_under_sanitizers
 from torch import nn
 from torch.nn import functional as F
 
@@ -108,8 +108,17 @@ def test_all_five_options_are_exact_through_faults_and_a_resume(launch, overfitt
     job.wait_for("was lost", 3).process.send_signal(signal.SIGINT)
     job.finish(130)
     resumed = launch.resume(job, "-n", 2).finish()
+    assert "Stopped early" in resumed.log
     assert (resumed.bits, resumed.figures) == (reference.bits, reference.figures)
     assert (job.out / "best.safetensors").read_bytes() == (reference.out / "best.safetensors").read_bytes()
+
+
+def test_a_best_model_that_has_gone_is_not_claimed_and_patience_leaves_its_figure(launch, overfitting):
+    job = launch(*overfitting, "--num_epochs=500", "--patience=2")
+    more = f"--num_epochs={len(job.metrics) + 1}"
+    assert "; its model is in " in launch.resume(job, "--patience=0", more).finish().log
+    (job.out / "best.safetensors").unlink()
+    assert re.search("warning: the best val_loss, .* has since been removed", launch.resume(job).finish().log)
 
 
 def test_the_best_accuracy_is_the_highest_and_may_be_the_last_epochs(launch):
@@ -122,7 +131,7 @@ def test_the_best_accuracy_is_the_highest_and_may_be_the_last_epochs(launch):
     ("flags", "error"),
     [
         (["--keep_best=val_acuracy"], "did you mean 'val_accuracy'?"),
-        (["--patience=2", "--benchmark"], "--patience goes by val_loss, so it needs --val_split or --data_val"),
+        (["--patience=2", "--benchmark"], "the best epoch goes by val_loss, so it needs --val_split or --data_val"),
         (["--val_split=0.1", "--data_val=x.npz"], "give --val_split or --data_val, not both"),
         (["--val_split=10"], "--val_split must be at most 0.99"),
         (["--val_split=0.00001"], "holds out no sample"),
@@ -212,6 +221,46 @@ def test_standardizing_is_training_on_scaled_numbers_with_results_in_the_files_u
     assert "--standardize=true then, no --standardize now" in launch(*again, "--data_train=all.csv").log
 
 
+def test_standardizing_leaves_padding_out_and_keeps_the_units_of_a_part_of_the_prediction(launch):
+    random = np.random.default_rng(0)
+    data, lengths = random.normal(100, size=(20, 5, 1)), random.integers(1, 6, 20)
+    data[np.arange(5) >= lengths[:, None]] = np.nan
+    np.savez(launch.folder / "t.npz", data=data, n=lengths, label=data + 23_000, other=data)
+    text = """input { name: "data" } input { name: "n" } layer { name: "r" gru { hidden: 3 lengths: "n" } }
+        layer { name: "fc" dense { units: 1 } } layer { name: "first" slice { end: 1 } } output: ["first", "r"]
+        loss { type: mse input: "fc" ignore: nan }"""
+    (launch.folder / "net.model").write_text(text)
+    job = launch(*(flags := ["--model=net.model", "--data_train=t.npz", "--standardize"]))
+    assert f"the data, whose mean is {np.nanmean(data):g} and whose deviation is {np.nanstd(data):g}" in job.log
+    predict = [LOCKSTEP, "predict", job.out, "--data=t.npz", "--out=p.npy"]
+    assert "warning" not in launch.spawn(predict).finish().log
+    np.testing.assert_allclose(np.load(launch.folder / "p.npy"), 23_100, atol=5)
+    assert "warning: the output 'r' is not what the loss reads" in launch.spawn([*predict, "--output=r"]).finish().log
+    (launch.folder / "net.model").write_text(text + 'metric { type: mae target: "other" }')
+    assert "must be errors against the loss's target" in launch.refused(*flags)
+
+
+def test_flags_and_files_that_would_mix_up_a_trained_models_columns_or_classes(launch):
+    rows = [("1,250", "0,125", "ant"), ("0,125", "1,250", "bee"), ("2,500", "2,500", "cat")]
+    (launch.folder / "t.csv").write_text("a;b;kind\n" + "".join(";".join(row) + "\n" for row in rows))
+    write_table(launch.folder / "two.csv", "a,b,kind", [(0, 1, "bee"), (1, 1, "cat")])
+    write_table(launch.folder / "numbers.csv", "a,b,kind", [(0, 1, 1), (1, 1, 2)])
+    (launch.folder / "net.model").write_text(CLASSIFIER)
+    job = launch("--model=net.model", "--data_train=t.csv", "--csv_decimal=comma", "--label_column=kind")
+
+    def evaluate(data, *flags, expect=0):
+        return launch.spawn([LOCKSTEP, "eval", job.out, f"--data_val={data}", *flags]).finish(expect)
+
+    figures = evaluate("t.csv", "--csv_decimal=comma").last_line
+    assert evaluate("t.csv").last_line == evaluate("t.csv", "--feature_columns=b,a").last_line == figures
+    assert "takes the place of training's a,b" in evaluate("t.csv", "--feature_columns=b,b").log
+    assert "are numbers, but the classes have names, so 0 is taken for 'ant'" in evaluate("numbers.csv").log
+    (launch.folder / "bare.csv").write_text("0,1,bee\n1,1,cat\n")
+    assert "has no header, and so no column 'kind'; add the header" in evaluate("bare.csv", expect=2).last_line
+    tuned = launch("--model=net.model", f"--init_from={job.out}/model.safetensors", "--data_train=two.csv")
+    assert "class 0 was 'ant' then, and is 'bee' now" in tuned.log
+
+
 def test_shards_are_matched_by_their_classes_and_columns(launch):
     kinds = {"ant": (1, 0), "bee": (0, 1), "cat": (-1, -1)}
     write_table(launch.folder / "0.csv", "a,b,kind", [(*kinds[name], name) for name in ("bee", "cat") * 4])
@@ -231,6 +280,8 @@ def test_shards_are_matched_by_their_classes_and_columns(launch):
     assert launch(*flags, "--val_split=0.5").metrics[0]["val_samples"] == 7
     write_table(launch.folder / "val.csv", "kind,a,b", [("dog", 1, 1)])
     assert "found 'dog'" in launch(*flags, "--data_val=val.csv", expect=2).last_line
+    write_table(launch.folder / "1.csv", "kind,a,b", [(1, 1, 1)])
+    assert "name the label with --label_column" in launch.refused(*flags)
     write_table(launch.folder / "1.csv", "a,c,kind", [(1, 1, "ant")])
     assert "0.csv has data [2] named a/b/kind and 1.csv has data [2] named a/c/kind" in launch.refused(*flags)
 

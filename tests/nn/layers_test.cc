@@ -27,7 +27,9 @@ void CheckGradients(Trial trial, Device& device) {
   const std::vector<float> sums = Must(trial.Run(device, true));
   double largest = 0;
   for (int i = 0; i < trial.graph.tensors.size(); ++i) {
-    if (trial.graph.tensors[i].kind() != proto::TensorSpec::WEIGHT) continue;
+    if (trial.graph.tensors[i].kind() != proto::TensorSpec::WEIGHT ||
+        trial.graph.tensors[i].is_frozen())
+      continue;
     const Range range = trial.layout.TensorRange(i);
     for (int64_t n = 0; n < std::min<int64_t>(4, range.size()); ++n) {
       const int64_t at = range.begin + Shuffled(Random(i), range.size(), n);

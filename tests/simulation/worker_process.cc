@@ -103,7 +103,7 @@ void WorkerProcess::Wake() {
 }
 
 void WorkerProcess::OnControl(const Control& message) {
-  if (message.has_heartbeat()) return;
+  if (message.has_heartbeat() || !pieces_.Admits(message)) return;
   if (message.has_stop()) {
     outcome_ = message.stop();
     is_computing_ = false;

@@ -51,6 +51,7 @@ class WorkerProcess {
   const Host host_;
   Connections* connections_ = nullptr;
   std::deque<proto::Control> instructions_;
+  PieceFilter pieces_;
   std::vector<Server> servers_;
   std::optional<proto::Outcome> outcome_;
   bool is_computing_ = false;

@@ -3,13 +3,15 @@
 #include <cmath>
 #include <cstdio>
 #include <numeric>
+#include <ranges>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "checkpoint/description.h"
 #include "engine/hardware.h"
-#include "job/fields.h"
 #include "job/job.h"
 #include "job/run_folder.h"
 #include "protocol/starting_weights.h"
@@ -19,16 +21,59 @@ namespace {
 
 void Note(const std::string& text) { std::fprintf(stderr, "%s\n", Printable(text).c_str()); }
 
+// Whether the layer `name` only moves the values of `source` about, `or_some` of them.
+bool HasValuesOf(const ModelFile& model, std::string name, const std::string& source,
+                 bool or_some) {
+  for (const auto& [layer, line] : model.layers | std::views::reverse) {
+    const bool moves = layer.has_reshape() || layer.has_flatten() || (or_some && layer.has_slice());
+    if (name != source && layer.name() == name && moves) name = layer.input(0);
+  }
+  return name == source;
+}
+
+// Whether --feature_columns names other features than training's, in whatever order.
+bool ChoosesOtherFeatures(const proto::Description& description, const proto::Job& flags) {
+  if (flags.feature_columns().empty()
+          ? !WasGiven(flags, "feature_columns") || description.flags().feature_columns().empty()
+          : flags.feature_columns() == description.flags().feature_columns())
+    return false;
+  std::vector<std::string> trained = NamesOf(description, kDataField);
+  if (trained.empty()) return true;
+  trained.pop_back();
+  std::vector<std::string> given = absl::StrSplit(flags.feature_columns(), ',');
+  for (std::string& name : given) absl::StripAsciiWhitespace(&name);
+  if (std::ranges::is_permutation(given, trained)) return false;
+  Note(absl::StrCat("warning: --feature_columns=", flags.feature_columns(),
+                    " takes the place of training's ", absl::StrJoin(trained, ","),
+                    ", in that order"));
+  return true;
+}
+
+// Training's flags for a CSV only settle doubt, since another file may be saved otherwise.
+absl::StatusOr<Problem> OpenData(proto::Job job, const proto::Job& trained, const std::string& path,
+                                 bool scores, const ModelFile& model,
+                                 const Problem::Training& training) {
+  absl::StatusOr<Problem> problem = Problem::ForInference(job, path, scores, model, training);
+  const bool has_hints = !trained.csv_decimal().empty() || !trained.csv_separator().empty();
+  if (problem.ok() || !has_hints || !job.csv_decimal().empty() || !job.csv_separator().empty())
+    return problem;
+  job.set_csv_decimal(trained.csv_decimal());
+  job.set_csv_separator(trained.csv_separator());
+  absl::StatusOr<Problem> hinted = Problem::ForInference(job, path, scores, model, training);
+  if (!hinted.ok()) return problem;
+  Note("Read " + path + " with the --csv_decimal and --csv_separator of training");
+  return hinted;
+}
+
 // What the data is to be matched with. Columns that the flags choose win.
 Problem::Training TrainingOf(const proto::Description& description, const proto::Job& flags) {
   Problem::Training training = {.classes = NamesOf(description, kLabelField),
                                 .fields = description.fields()};
-  const auto differs = [&](const std::string& flag) {
-    return WasGiven(flags, flag) && FieldText(flags, flag) != FieldText(description.flags(), flag);
-  };
-  if (differs("feature_columns")) return training;
+  if (ChoosesOtherFeatures(description, flags)) return training;
   training.columns = NamesOf(description, kDataField);
-  if (differs("label_column") && !training.columns.empty()) training.columns.back().clear();
+  if (WasGiven(flags, "label_column") &&
+      flags.label_column() != description.flags().label_column() && !training.columns.empty())
+    training.columns.back().clear();
   const auto data = std::ranges::find(description.fields(), kDataField, &proto::Field::name);
   if (data != description.fields().end()) {
     const Shape shape(data->shape().begin(), data->shape().end());
@@ -72,9 +117,10 @@ absl::Status Inference::Open(proto::Job& job, const std::string& path, bool scor
       if (!description->flags().has_model()) job.set_model("the model in " + job.init_from());
     }
   }
-  ASSIGN_OR_RETURN(ModelFile model, LoadModel(job, model_text));
+  ASSIGN_OR_RETURN(const ModelFile model, LoadModel(job, model_text));
   ASSIGN_OR_RETURN(weights_, ReadWeightsFile(job.init_from()));
-  ASSIGN_OR_RETURN(problem_, Problem::ForInference(job, path, scores, std::move(model), training));
+  ASSIGN_OR_RETURN(problem_, OpenData(job, description.value_or(proto::Description()).flags(), path,
+                                      scores, model, training));
   classes_ = training.classes;
   for (const Dataset::Field& field : problem_.val.dataset->fields()) {
     if (field.name == kLabelField && classes_.empty()) classes_ = field.names;
@@ -164,6 +210,16 @@ absl::StatusOr<std::vector<double>> Inference::Run(size_t output, Taker take) {
     outputs.push_back(buffers.back().ptr);
   }
   const int64_t width = NumValues(ShapeOf(output));
+  const ModelFile& model = problem_.model;
+  const std::string& name = model.outputs[output].message;
+  const std::string& prediction = model.scores[0].message.input();
+  const bool is_scaled =
+      label_scaling_ && (HasValuesOf(model, name, prediction, /*or_some=*/true) ||
+                         HasValuesOf(model, prediction, name, /*or_some=*/false));
+  if (label_scaling_ && !is_scaled)
+    Note(absl::StrCat("warning: the output ", Quoted(name),
+                      " is not what the loss reads, so it is "
+                      "left as the model computes it from standardized numbers"));
   std::vector<double> totals;
   for (int64_t done = 0; done < size(); done += batch_size_) {
     ASSIGN_OR_RETURN(const Executor::Batch batch, NextBatch());
@@ -171,7 +227,7 @@ absl::StatusOr<std::vector<double>> Inference::Run(size_t output, Taker take) {
     std::vector<float> values(batch.size * width);
     device_->Download(outputs[output], values);
     RETURN_IF_ERROR(device_->Synchronize(device_->Record(Stream::kCopy)));
-    if (label_scaling_ && IsPrediction(output)) {
+    if (is_scaled) {
       const auto [mean, deviation] = *label_scaling_;
       for (float& value : values) value = static_cast<float>(value * deviation + mean);
     }
@@ -185,21 +241,23 @@ const Shape& Inference::ShapeOf(size_t output) const {
   return problem_.graph->values[problem_.graph->outputs[output]].shape;
 }
 
-std::string Inference::ClassName(int64_t label) const {
-  return label < std::ssize(classes_) ? classes_[label] : absl::StrCat(label);
+bool Inference::LacksName(int64_t label) const {
+  return !classes_.empty() && label >= std::ssize(classes_);
 }
 
-bool Inference::IsPrediction(size_t output) const {
-  return problem_.model.scores[0].message.input() == problem_.model.outputs[output].message;
+std::string Inference::ClassName(int64_t label) const {
+  return label < std::ssize(classes_) ? classes_[label] : absl::StrCat(label);
 }
 
 int64_t Inference::ClassesOf(size_t output) const {
   const proto::Model::Score& loss = problem_.model.scores[0].message;
   const Shape& shape = ShapeOf(output);
   const int64_t logits = NumValues(shape);
-  if (!IsPrediction(output)) return 0;
+  if (loss.input() != problem_.model.outputs[output].message) return 0;
   if (loss.type() == proto::Model::Score::binary_cross_entropy) return logits == 1 ? 2 : 0;
-  const bool is_one_row = logits > 1 && shape.back() == logits;
+  const int64_t axis = loss.axis() + (loss.axis() < 0 ? std::ssize(shape) : 0);
+  const bool is_one_row =
+      Range{0, std::ssize(shape)}.Contains(axis) && logits > 1 && shape[axis] == logits;
   return loss.type() == proto::Model::Score::cross_entropy && is_one_row ? logits : 0;
 }
 

@@ -26,6 +26,8 @@ class Inference {
   const Shape& ShapeOf(size_t output) const;  // For one sample.
   // The name of a class, or else its number.
   std::string ClassName(int64_t label) const;
+  // Whether the training data named its classes, and had no such one.
+  bool LacksName(int64_t label) const;
   // How many classes the loss tells apart by this output, if that has one row for a sample; else 0.
   int64_t ClassesOf(size_t output) const;
 
@@ -37,7 +39,6 @@ class Inference {
 
  private:
   absl::Status Open(proto::Job& job, const std::string& path, bool scores);
-  bool IsPrediction(size_t output) const;  // Whether the loss reads it.
   absl::Status Upload();
   absl::Status StartReading(uint64_t seed);
   absl::StatusOr<Executor::Batch> NextBatch();

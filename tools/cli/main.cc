@@ -91,6 +91,12 @@ std::vector<Subcommand> Subcommands() {
                       "csv_decimal"};
   const Names running = {"init_from", "batch_size", "global_batch_size", "device",        "gpus",
                          "dtype",     "fast_math",  "threads",           "data_nthreads", "seed"};
+  const std::map<std::string, std::string> of_inference = {
+      {"model", "Only for weights that do not describe their model."},
+      {"init_from", "A file of weights, in place of RUN."},
+      {"data_val", "The data to evaluate on."},
+      {"batch_size", "The samples that are computed at a time."},
+      {"out", "A .csv or .tsv file gets a table of predictions, and any other an .npy array."}};
   return {
       {"launch", "[-n WORKERS] [-s SERVERS] [-H HOSTS] [FLAGS] [PROGRAM ARGS]",
        "Train. With a PROGRAM, each worker runs that.", LaunchCommand,
@@ -113,15 +119,13 @@ std::vector<Subcommand> Subcommands() {
        DescribeCommand, Joined({model, {"data_train", "label_train"}, data})},
       {"eval", "RUN --data_val=DATA [--per_class]",
        "Print a trained model's metrics as one JSON line. RUN is a run's folder, or a file of "
-       "weights.",
+       "weights. Its flags for the model and the data are training's, unless you give them.",
        EvalCommand,
-       Joined({model, {"data_val", "label_val", "data_val_idx", "per_class"}, running, data})},
-      {"predict",
-       "RUN --data=DATA --out=FILE",
-       "Write a trained model's predictions.",
-       PredictCommand,
-       Joined({model, {"data", "out", "output"}, running, data}),
-       {{"out", "A .csv or .tsv file gets a table of predictions, and any other an .npy array."}}},
+       Joined({model, {"data_val", "label_val", "data_val_idx", "per_class"}, running, data}),
+       of_inference},
+      {"predict", "RUN --data=DATA --out=FILE",
+       "Write a trained model's predictions. The flags are as for `eval`.", PredictCommand,
+       Joined({model, {"data", "out", "output"}, running, data}), of_inference},
       {"pack",
        "FOLDER_OR_LST OUT.rec",
        "Write images to a .rec file and its .idx.",

@@ -73,6 +73,11 @@ class PredictionWriter {
     unwritten_ += Cell(dataset.NameOf(sample));
     if (inference_.ClassesOf(output_) > 0) {
       const Choice choice = Choice::Of(values);
+      if (inference_.LacksName(choice.label) && !std::exchange(has_warned_, true))
+        std::fprintf(
+            stderr,
+            "warning: the model has more classes than its training data had, and "
+            "predicts one of those, which is written as a number; train it with --num_classes\n");
       absl::StrAppendFormat(&unwritten_, "%s%s%s%.6g", separator_,
                             Cell(inference_.ClassName(choice.label)), separator_,
                             choice.probability);
@@ -100,6 +105,7 @@ class PredictionWriter {
   const size_t output_;
   const std::string separator_;
   std::string unwritten_;
+  bool has_warned_ = false;
 };
 
 }  // namespace

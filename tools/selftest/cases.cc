@@ -276,6 +276,7 @@ std::vector<LayerCase> LayerCases() {
       {"dropout", OnRows("5, 3", "layer { dropout { rate: 0.3 } }")},
       {"batch_norm",
        OnImages("3, 5, 3", "layer { tanh {} } layer { batch_norm {} } layer { tanh {} }")},
+      {"batch_norm_frozen", OnImages("3, 5, 3", "layer { name: 'frozen' batch_norm {} }")},
       {"batch_norm_of_rows",
        OnRows("3", "layer { tanh {} } layer { batch_norm { scale: false epsilon: 0.01 } }")},
       {"batch_norm_of_the_input", Model("3, 2, 5, 3", "batch_norm {}", "", "loss { type: mse }")},

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "base/clock.h"
 #include "base/random.h"
 #include "kernels/reference/reference.h"
@@ -16,10 +17,12 @@ namespace lockstep {
 absl::StatusOr<Trial> Trial::Of(const std::string& model_text, int64_t batch) {
   Trial trial = {.batch = batch};
   ASSIGN_OR_RETURN(const ModelFile file, ParseModel(model_text, "trial", {}));
-  ASSIGN_OR_RETURN(trial.graph, BuildGraph(file, {.invent_missing = true}));
+  BuildOptions options = {.invent_missing = true};
+  if (absl::StrContains(model_text, "'frozen'")) options.frozen = {"frozen"};
+  ASSIGN_OR_RETURN(trial.graph, BuildGraph(file, options));
   ASSIGN_OR_RETURN(trial.layout, Layout::Make(trial.graph.tensors));
-  for (int chunk = 0; chunk < trial.layout.num_chunks(); ++chunk) {
-    std::ranges::copy(StartingBlock(trial.layout, chunk, 0, {}), std::back_inserter(trial.tensors));
+  for (int block = 0; !trial.layout.HoldsRows(block); ++block) {
+    std::ranges::copy(StartingBlock(trial.layout, block, 0, {}), std::back_inserter(trial.tensors));
   }
   // Ones and zeros would hide a scale that is swapped or a state that is ignored.
   for (int i = 0; i < trial.graph.tensors.size(); ++i) {
@@ -65,7 +68,7 @@ absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training, int
     options.tensor_ranges.push_back(layout.TensorRange(i));
   ASSIGN_OR_RETURN(const std::unique_ptr<Executor> executor,
                    Executor::Make(graph, device, options));
-  ASSIGN_OR_RETURN(const DeviceBuffer on_device, device.Allocate(layout.total_values()));
+  ASSIGN_OR_RETURN(const DeviceBuffer on_device, device.Allocate(std::ssize(tensors)));
   ASSIGN_OR_RETURN(const DeviceBuffer sums, device.Allocate(layout.total_values()));
   std::vector<DeviceBuffer> buffers;
   for (const std::vector<float>& values : inputs) {
@@ -100,7 +103,7 @@ absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training, int
 absl::Status Trial::Compare(const std::vector<float>& expected,
                             const std::vector<float>& found) const {
   constexpr float kAbsolute = 2e-6F;
-  for (int i = 0; i < graph.tensors.size(); ++i) {
+  for (int i = 0; i < graph.tensors.size() && !graph.tensors[i].is_frozen(); ++i) {
     const Range range = layout.TensorRange(i);
     float largest = 0;
     for (int64_t at = range.begin; at < range.end; ++at)

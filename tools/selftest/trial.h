@@ -12,6 +12,7 @@ namespace lockstep {
 
 // A model with random weights and one random batch, to be run on any device.
 struct Trial {
+  // A layer that is named 'frozen' is so.
   static absl::StatusOr<Trial> Of(const std::string& model_text, int64_t batch);
 
   // Gives the weights and inputs no more digits than TF32 has, and allows for its errors. The first
