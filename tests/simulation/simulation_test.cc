@@ -285,7 +285,7 @@ TEST(Simulation, NoWorkerIsAskedToOpenAShardWhileItValidates) {
 
 // In this one, a stream's worker is lost just after it alone has finished and reported a step.
 TEST(Simulation, ANewcomerCountsStepsAsTheWorkerDoesThatGaveItsState) {
-  EXPECT_EQ(EndingOf(45974), "finished after --resume");
+  EXPECT_EQ(EndingOf(16267), "finished despite losses");
 }
 
 TEST(Simulation, EveryScheduleEndsWithTheUndisturbedResultOrANamedError) {
