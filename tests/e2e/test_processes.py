@@ -69,7 +69,7 @@ def test_a_local_job_is_plain_processes_on_loopback_with_no_files(launch):
     listening = [
         c.laddr.ip for process in everyone for c in process.net_connections() if c.status == psutil.CONN_LISTEN
     ]
-    assert listening == ["127.0.0.1"] * 4
+    assert listening == ["127.0.0.1"] * 5  # The launcher, each server, and the scheduler twice.
 
     secret = job.process_of("worker 0").environ()["LOCKSTEP_SECRET"]
     assert not any(secret in " ".join(process.cmdline()) for process in everyone)
