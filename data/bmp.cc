@@ -46,7 +46,7 @@ bool StartsLikeBmp(std::string_view start) {
 }
 
 absl::StatusOr<Image> DecodeBmp(std::string_view bytes) {
-  const absl::Status truncated = BadInput("the BMP image cannot be decoded: it is truncated");
+  absl::Status truncated = BadInput("the BMP image cannot be decoded: it is truncated");
   if (bytes.size() < kMasks) return truncated;
   const auto word = [&](size_t at) { return LoadUnaligned<uint32_t>(&bytes[at]); };
   const int bits = LoadUnaligned<uint16_t>(&bytes[kBits]);

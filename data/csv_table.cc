@@ -82,7 +82,7 @@ absl::StatusOr<Preview> ChooseSeparator(const std::string& path, std::string_vie
   if (given.size() > 1)
     return BadInput("--csv_separator must be one character, or tab, not ", Quoted(given));
   if (!given.empty()) return PreviewWith(path, given[0]);
-  const Preview commas = PreviewWith(path, ',');
+  Preview commas = PreviewWith(path, ',');
   if (commas.is_unreadable) return commas;
   // Excel's own hint.
   if (const Preview hinted = PreviewWith(path, '=');

@@ -119,7 +119,7 @@ bool StartsLikeWebp(std::string_view start) {
 
 absl::StatusOr<Image> DecodeWebp(std::string_view bytes) {
   const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
-  const absl::Status damaged =
+  absl::Status damaged =
       BadInput("the WebP image cannot be decoded: it is truncated or corrupt");
   WebPBitstreamFeatures features{};
   if (WebPGetFeatures(data, bytes.size(), &features) != VP8_STATUS_OK) return damaged;

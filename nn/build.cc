@@ -146,7 +146,7 @@ class LayerAdder {
   absl::Status AddAll(const std::vector<Located<proto::Layer>>& layers) {
     for (const auto& [layer, line] : layers) {
       Start(layer, line);
-      const absl::Status status = Add(layer, line);
+      absl::Status status = Add(layer, line);
       if (status.ok()) continue;
       // The innermost layer is the one to look at.
       if (std::exchange(is_located_, true)) return status;

@@ -27,6 +27,7 @@ cc_binary(
         ":trainer",
         "//client:job_connections",
         "//engine:hardware",
+        "//engine:problem",
         "//job",
         "//job:environment",
         "//net:protocol",
