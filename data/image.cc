@@ -119,8 +119,7 @@ bool StartsLikeWebp(std::string_view start) {
 
 absl::StatusOr<Image> DecodeWebp(std::string_view bytes) {
   const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
-  absl::Status damaged =
-      BadInput("the WebP image cannot be decoded: it is truncated or corrupt");
+  absl::Status damaged = BadInput("the WebP image cannot be decoded: it is truncated or corrupt");
   WebPBitstreamFeatures features{};
   if (WebPGetFeatures(data, bytes.size(), &features) != VP8_STATUS_OK) return damaged;
   if (features.has_animation != 0) return BadInput("the WebP image is an animation");
