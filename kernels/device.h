@@ -53,6 +53,9 @@ class Device {
 
   // Whether a batch runs faster in pieces that fit a core's cache than all at once.
   virtual bool WantsSmallPieces() const = 0;
+  // Whether training saves memory by making a BatchNorm's output again for the backward pass. Its
+  // kernels must then keep the batch's statistics in the form that inference reads.
+  virtual bool RedoesNormalizations() const { return false; }
 
   // Both give zeroed memory. Sizes count 4-byte values.
   virtual absl::StatusOr<DeviceBuffer> Allocate(int64_t values) = 0;

@@ -153,6 +153,10 @@ struct Normalization {
   DevicePtr shift;
   DevicePtr mean;
   DevicePtr variance;  // Biased.
+  // A BatchNorm may go on to add an array like `x`, which its backward pass does not read, and then
+  // to apply a ReLU.
+  DevicePtr addend;
+  bool rectifies = false;
 
   int64_t rows() const { return batch * positions; }
   // What turns a BatchNorm's statistics into sums over the samples, which the servers divide again.
@@ -169,6 +173,8 @@ struct NormalizationGradients {
   DevicePtr dx;
   DevicePtr dscale;
   DevicePtr dshift;
+  DevicePtr y;        // Only after both an addend and a ReLU. Else x says where the ReLU is open.
+  DevicePtr daddend;  // Null if nobody needs it.
 };
 
 // Random values for [samples, width]. Sample i draws from Random(keys[i]).For(salt), so it gets the

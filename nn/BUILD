@@ -73,10 +73,12 @@ cc_library(
     name = "executor",
     srcs = [
         "executor.cc",
+        "fusion.cc",
         "memory_plan.cc",
     ],
     hdrs = [
         "executor.h",
+        "fusion.h",
         "memory_plan.h",
     ],
     deps = [

@@ -6,6 +6,8 @@
 #include <bit>
 #include <map>
 
+#include "nn/fusion.h"
+
 namespace lockstep {
 namespace {
 
@@ -42,11 +44,12 @@ int64_t PieceSamples(const Graph& graph) {
 }  // namespace
 
 Executor::Executor(const Graph& graph, Device& device, Options options)
-    : graph_(graph),
+    : graph_(options.is_plain ? graph : Fused(graph)),
       device_(device),
       options_(std::move(options)),
-      plan_(MemoryPlan::Of(graph, options_.training)),
-      piece_samples_(device.WantsSmallPieces() ? std::min(PieceSamples(graph), options_.max_batch)
+      plan_(MemoryPlan::Of(graph_, options_.training,
+                           !options_.is_plain && device.RedoesNormalizations())),
+      piece_samples_(device.WantsSmallPieces() ? std::min(PieceSamples(graph_), options_.max_batch)
                                                : options_.max_batch) {}
 
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Make(const Graph& graph, Device& device,
@@ -67,13 +70,12 @@ absl::Status Executor::AllocateAll() {
   for (const int64_t values : plan_.buffer_values) {
     ASSIGN_OR_RETURN(buffers_.emplace_back(), Allocate(values * piece_samples_));
   }
-  for (const int buffer : plan_.value_buffers) values_.push_back(BufferAt(buffer));
+  values_.resize(graph_.values.size());
   for (const Node& node : graph_.nodes) {
     Pass& pass = passes_.emplace_back(&device_.kernels());
     const Layer::Traits traits = node.layer->traits();
     ASSIGN_OR_RETURN(pass.state, Allocate(traits.state_values +
                                           traits.state_values_per_sample * piece_samples_));
-    for (const int id : node.outputs) pass.outputs.push_back(values_[id]);
     const bool looks_up = !node.tensors.empty() && IsTable(graph_, node.tensors[0]);
     node_lookups_.push_back(looks_up ? static_cast<int>(lookups_.size()) : -1);
     if (!looks_up) continue;
@@ -119,6 +121,15 @@ absl::Status Executor::PlanSums() {
   ASSIGN_OR_RETURN(piece_sums_, Allocate(has_adds ? end_of_sums : 0));
   ASSIGN_OR_RETURN(unwanted_sums_, Allocate(most_unwanted));
   return absl::OkStatus();
+}
+
+Pass& Executor::PlaceValues(size_t node) {
+  Pass& pass = passes_[node];
+  pass.inputs.clear();
+  pass.outputs.clear();
+  for (const int id : graph_.nodes[node].inputs) pass.inputs.push_back(values_[id]);
+  for (const int id : graph_.nodes[node].outputs) pass.outputs.push_back(values_[id]);
+  return pass;
 }
 
 void Executor::PlaceSums(const Node& node, DevicePtr sums, Pass& pass) const {
@@ -168,13 +179,14 @@ absl::Status Executor::Forward(const Batch& batch, Range piece, bool training, D
   }
   for (size_t n = 0; n < graph_.nodes.size(); ++n) {
     const Node& node = graph_.nodes[n];
-    Pass& pass = passes_[n];
+    for (const int id : node.outputs) values_[id] = BufferAt(plan_.value_buffers[id]);
+    Pass& pass = PlaceValues(n);
     pass.batch = piece.size();
+    if (!node.outputs.empty())
+      pass.output_values = pass.batch * graph_.values[node.outputs[0]].size();
     pass.training = training;
     pass.keys = batch.keys + 2 * piece.begin;
-    pass.inputs.clear();
     pass.tensors.clear();
-    for (const int id : node.inputs) pass.inputs.push_back(values_[id]);
     int64_t end = 0;
     for (const int id : node.tensors) {
       pass.tensors.push_back(tensors + options_.tensor_ranges[id].begin);
@@ -199,7 +211,11 @@ absl::Status Executor::Backward(bool training, DevicePtr sums, bool accumulate,
     const Node& node = graph_.nodes[n];
     const MemoryPlan::NodePlan& step = plan_.nodes[n];
     if (!(training ? step.runs_backward : node.outputs.empty())) continue;
-    Pass& pass = passes_[n];
+    for (const auto [redone, buffer] : step.redos) {
+      values_[graph_.nodes[redone].outputs[0]] = BufferAt(buffer);
+      graph_.nodes[redone].layer->Redo(PlaceValues(redone));
+    }
+    Pass& pass = PlaceValues(n);
     pass.output_gradients.clear();
     pass.input_gradients.clear();
 

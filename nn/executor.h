@@ -21,6 +21,7 @@ class Executor {
     std::vector<Range> tensor_ranges;  // In the array. Weights follow the order of their layers.
     int64_t max_batch = 1;
     bool training = true;
+    bool is_plain = false;  // Nothing is fused or made again. Tests hold the others against this.
   };
 
   struct Batch {
@@ -49,7 +50,7 @@ class Executor {
     virtual absl::Status SumsComplete(int64_t /*begin*/) { return absl::OkStatus(); }
   };
 
-  // `graph` and `device` must outlive it.
+  // `device` must outlive it.
   static absl::StatusOr<std::unique_ptr<Executor>> Make(const Graph& graph, Device& device,
                                                         Options options);
 
@@ -79,12 +80,14 @@ class Executor {
   absl::Status Forward(const Batch& batch, Range piece, bool training, DevicePtr tensors,
                        Listener& listener);
   absl::Status Backward(bool training, DevicePtr sums, bool accumulate, Listener* listener);
+  // Points a node's pass to where its values are now.
+  Pass& PlaceValues(size_t node);
   void PlaceSums(const Node& node, DevicePtr sums, Pass& pass) const;
   DevicePtr BufferAt(int buffer) const {
     return buffer == MemoryPlan::kNone ? DevicePtr() : buffers_[buffer];
   }
 
-  const Graph& graph_;
+  const Graph graph_;
   Device& device_;
   const Options options_;
   const MemoryPlan plan_;

@@ -56,6 +56,16 @@ struct GraphInput {
 };
 
 struct Graph {
+  // For each value: how often it is a node's input or the graph's output.
+  std::vector<int> CountReaders() const {
+    std::vector<int> readers(values.size());
+    for (const Node& node : nodes) {
+      for (const int id : node.inputs) ++readers[id];
+    }
+    for (const int id : outputs) ++readers[id];
+    return readers;
+  }
+
   std::string name;
   std::vector<Value> values;
   std::vector<Node> nodes;  // In the order in which they run. Losses and metrics have no output.

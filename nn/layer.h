@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -11,7 +12,8 @@ struct Pass {
   Kernels* kernels = nullptr;
   int64_t batch = 0;
   bool training = false;
-  DevicePtr keys;  // See SampleNoise.
+  DevicePtr keys;             // See SampleNoise.
+  int64_t output_values = 0;  // Of the first output, for all samples.
 
   std::vector<DevicePtr> inputs;
   std::vector<DevicePtr> outputs;
@@ -32,14 +34,19 @@ struct Pass {
 // devices. Backward overwrites every input gradient and tensor sum that is not null.
 class Layer {
  public:
+  enum Role : uint8_t { kOther, kRelu, kSumOfTwo, kMaxPool };  // For nn/fusion.h.
+
   struct Traits {
     int64_t state_values = 0;
     int64_t state_values_per_sample = 0;
     double flops_per_sample = 0;  // Of the forward pass, in products and sums.
     bool works_in_place = false;  // The first output may be the first input, and its gradient too.
     bool backward_reads_output = false;
-    bool couples_samples = false;  // A sample's result depends on the others in its slice.
-    int index_input = -1;          // The input that holds int32 indices, if there is one.
+    bool couples_samples = false;       // A sample's result depends on the others in its slice.
+    int index_input = -1;               // The input that holds int32 indices, if there is one.
+    size_t backward_inputs = SIZE_MAX;  // Backward reads only the first so many.
+    bool can_redo = false;
+    Role role = kOther;
   };
 
   virtual ~Layer() = default;
@@ -47,6 +54,12 @@ class Layer {
   virtual Traits traits() const = 0;
   virtual void Forward(const Pass& pass) const = 0;
   virtual void Backward(const Pass& pass) const = 0;
+
+  // If it `can_redo`: writes its only output again between the two passes, cheaply and bit for bit.
+  virtual void Redo(const Pass& /*pass*/) const {}
+  // A layer that does this one's work and then the next one's, or null. The other term of a sum
+  // becomes its last input.
+  virtual std::shared_ptr<const Layer> FollowedBy(Role /*next*/) const { return nullptr; }
 };
 
 }  // namespace lockstep

@@ -1,11 +1,21 @@
+HEADERS = [
+    "correlation.h",
+    "cpu.h",
+    "direct_conv.h",
+    "scratch.h",
+    "winograd.h",
+]
+
 cc_library(
     name = "cpu",
-    srcs = glob(["*.cc"]) + [
-        "cpu_kernels.h",
-        "onednn.h",
-        "vector_kernels.h",
-    ],
-    hdrs = ["cpu.h"],
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = HEADERS,
+    ),
+    hdrs = HEADERS,
     copts = ["-fopenmp"],
     visibility = [
         "//engine:__pkg__",

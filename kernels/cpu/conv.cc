@@ -1,4 +1,7 @@
 #include "kernels/cpu/cpu_kernels.h"
+#include "kernels/cpu/direct_conv.h"
+#include "kernels/cpu/unfolded_weights.h"
+#include "kernels/cpu/winograd.h"
 
 namespace lockstep {
 namespace {
@@ -43,6 +46,16 @@ struct ConvDescriptions {
   memory::desc plain_weights;
 };
 
+// Returns false, and does nothing, if oneDNN is the better choice.
+bool RunOwn(const Correlation& conv, DevicePtr x, DevicePtr weights, DevicePtr bias, DevicePtr y,
+            Scratch& scratch) {
+  const auto kernel = SuitsWinograd(conv.spec)     ? WinogradConv
+                      : SuitsDirectConv(conv.spec) ? DirectConv
+                                                   : nullptr;
+  if (kernel != nullptr) kernel(conv, x.as(), weights.as(), bias.as(), y.as(), scratch);
+  return kernel != nullptr;
+}
+
 }  // namespace
 
 void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
@@ -53,6 +66,7 @@ void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, Devi
                      bias ? 1 : 0, y);
     return;
   }
+  if (RunOwn(Correlation::Forward(spec), x, weights, bias, y, scratch_)) return;
   const auto make = [&]() -> OneDnn::Recipe {
     const ConvDescriptions conv(spec, static_cast<bool>(bias));
     return {conv.Forward(onednn_), DNNL_ARG_WEIGHTS, conv.plain_weights};
@@ -68,6 +82,9 @@ void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr 
     onednn_.Multiply('N', 'N', spec.batch, spec.in_channels, spec.out_channels, dy, weights, 0, dx);
     return;
   }
+  if (spec.window.stride == kOnes &&
+      RunOwn(Correlation::BackwardData(spec), dy, weights, {}, dx, scratch_))
+    return;
   const auto make = [&]() -> OneDnn::Recipe {
     const ConvDescriptions conv(spec, false);
     const DnnlWindow& window = conv.window;
@@ -86,6 +103,14 @@ void CpuKernels::ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePt
   if (dbias) SumRows(spec.output_values() / spec.out_channels, spec.out_channels, dy, dbias);
   if (spec.is_dense()) {
     onednn_.Multiply('T', 'N', spec.out_channels, spec.in_channels, spec.batch, dy, x, 0, dweights);
+    return;
+  }
+  if (SuitsWinograd(spec)) {
+    WinogradBackwardWeights(spec, x.as(), dy.as(), dweights.as(), scratch_);
+    return;
+  }
+  if (SuitsUnfolding(spec)) {
+    UnfoldedBackwardWeights(spec, x, dy, dweights, onednn_, scratch_);
     return;
   }
   const auto make = [&]() -> OneDnn::Recipe {

@@ -38,6 +38,7 @@ class CpuKernels : public ReferenceKernels {
 
  private:
   OneDnn onednn_;
+  Scratch scratch_;
 };
 
 }  // namespace lockstep

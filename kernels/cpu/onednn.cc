@@ -4,15 +4,6 @@ namespace lockstep {
 
 using dnnl::memory;
 
-void* OneDnn::Scratch::Get(size_t bytes) {
-  const size_t pages = bytes / sizeof(Page) + 1;
-  if (pages > pages_.size()) {
-    pages_ = {};
-    pages_.resize(pages);
-  }
-  return pages_.data();
-}
-
 dnnl::primitive_attr OneDnn::DeterministicAttributes() {
   dnnl::primitive_attr attributes;
   attributes.set_deterministic(true);

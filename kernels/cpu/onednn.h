@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "base/bytes.h"
 #include "base/status.h"
+#include "kernels/cpu/scratch.h"
 #include "kernels/specs.h"
 
 namespace lockstep {
@@ -38,9 +39,6 @@ class OneDnn {
   void Multiply(char a_form, char b_form, int64_t m, int64_t n, int64_t k, DevicePtr a, DevicePtr b,
                 float keep, DevicePtr c);
 
-  // Memory for the caller's own use, valid until it asks again.
-  DevicePtr Temporary(int64_t values) { return DevicePtr(temporary_.Get(values * sizeof(float))); }
-
   const dnnl::engine& engine() const { return engine_; }
   const dnnl::primitive_attr& attributes() const { return attributes_; }
   const absl::Status& status() const { return status_; }  // The first failure.
@@ -57,17 +55,6 @@ class OneDnn {
     dnnl::memory chosen_weights;
   };
 
-  class Scratch {
-   public:
-    void* Get(size_t bytes);
-
-   private:
-    struct alignas(4096) Page {
-      std::array<char, 4096> bytes;
-    };
-    std::vector<Page> pages_;
-  };
-
   static dnnl::primitive_attr DeterministicAttributes();
   Prepared Prepare(const Recipe& recipe, std::initializer_list<Argument> arguments) const;
   void Execute(Prepared& prepared, std::initializer_list<Argument> arguments);
@@ -78,7 +65,6 @@ class OneDnn {
   absl::flat_hash_map<std::string, Prepared> prepared_;
   Scratch scratchpad_;
   Scratch weights_;
-  Scratch temporary_;
   absl::Status status_;
 };
 

@@ -34,7 +34,7 @@ void CpuKernels::SumScores(const Score& score, DevicePtr sum, DevicePtr gradient
   };
   const auto terms = static_cast<double>(score.terms_per_sample);
 
-  const DevicePtr logarithms = onednn_.Temporary(count);
+  const DevicePtr logarithms(scratch_.Floats(count));
   RunSoftmax(onednn_, dnnl::algorithm::softmax_log, score.rows, score.width, score.prediction,
              logarithms);
   double total = 0;

@@ -1,25 +1,10 @@
 // Shares the Highway kernels' work among the compute threads.
 
-#include <omp.h>
-
 #include "kernels/cpu/cpu_kernels.h"
+#include "kernels/cpu/parts.h"
 #include "kernels/cpu/vector_kernels.h"
 
 namespace lockstep {
-namespace {
-
-// Calls `work` on parts of `count` independent items. Small work stays on this thread.
-void InParts(int64_t count, int64_t values_each, absl::FunctionRef<void(Range)> work) {
-  constexpr int64_t kFewestSharedValues = 1 << 16;
-  if (count * values_each < kFewestSharedValues || omp_get_max_threads() == 1) {
-    work({0, count});
-    return;
-  }
-#pragma omp parallel
-  work(EvenPart(count, omp_get_num_threads(), omp_get_thread_num()));
-}
-
-}  // namespace
 
 void CpuKernels::Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) {
   InParts(count, 1, [&](Range part) {
@@ -29,6 +14,15 @@ void CpuKernels::Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) {
 
 void CpuKernels::SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) {
   VectorSumRows(rows, width, from.as(), sums.as());
+}
+
+void CpuKernels::BatchNorm(const Normalization& norm, bool training, DevicePtr y) {
+  VectorBatchNorm(norm, training, y.as());
+}
+
+void CpuKernels::BatchNormBackward(const Normalization& norm,
+                                   const NormalizationGradients& gradients) {
+  VectorBatchNormBackward(norm, gradients);
 }
 
 void CpuKernels::Cell(const CellStep& step) {

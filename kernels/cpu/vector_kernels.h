@@ -10,6 +10,13 @@ namespace lockstep {
 // Each does what the Kernels method of the same name does.
 void VectorAdd(int64_t count, const float* a, const float* b, float* sum);
 void VectorSumRows(int64_t rows, int64_t width, const float* from, float* sums);
+// These two share their work among the threads themselves.
+void VectorBatchNorm(const Normalization& norm, bool training, float* y);
+void VectorBatchNormBackward(const Normalization& norm, const NormalizationGradients& gradients);
+
+// Some of the output's rows, counted through all samples and depths. A choice is the maximum's
+// place in its sample.
+void VectorMaxPool(const PoolSpec& spec, const PoolArrays& arrays, Range rows);
 
 // Some rows of Kernels::Cell if `dh` is null, and else of Kernels::CellBackward.
 void VectorCell(const CellStep& step, Range rows, const float* dh, float* carry);

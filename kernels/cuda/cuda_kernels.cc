@@ -37,7 +37,7 @@ Kernels& CudaKernels::For(const PoolSpec& spec) {
 }
 
 Kernels& CudaKernels::For(const Normalization& norm) {
-  if (norm.rows() < kFewestBatchNormRows) return own_;
+  if (norm.rows() < kFewestBatchNormRows || norm.addend || norm.rectifies) return own_;
   const std::array<int64_t, 4> sizes = {norm.batch, norm.positions, norm.channels,
                                         std::bit_cast<int32_t>(norm.epsilon)};
   return Remembered(absl::StrCat("norm ", BytesOf(sizes)),

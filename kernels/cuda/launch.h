@@ -14,14 +14,16 @@
 
 namespace lockstep::cuda {
 
-using OwnKernel = std::variant<
-    ActivateKernel, AddKernel, BatchNormKernel, ByLengthKernel, CellKernel, ClassScoreKernel,
-    ColumnSumKernel<BatchNormTerm>, ColumnSumKernel<LayerNormRows>, ColumnSumKernel<ScoreTerm>,
-    ColumnSumKernel<StoredTerm>, CopyKernel, CopyPartsKernel, CopyRowsKernel, DigestKernel,
-    FillKernel, FoldKernel, GatherKernel, InverseDeviationKernel, LastStepKernel, LayerNormKernel,
-    MultiplyKernel, NoiseKernel, NormalizeBytesKernel, PoolBackwardKernel, PoolKernel, ScaleKernel,
-    ScatterKernel, SeedKernel, SoftmaxKernel, StatisticsKernel, StretchBackwardKernel,
-    StretchKernel, SwapTimeKernel, TransposeKernel, UnfoldKernel>;
+using OwnKernel =
+    std::variant<ActivateKernel, AddKernel, BatchNormBackwardKernel, BatchNormKernel,
+                 ByLengthKernel, CellKernel, ClassScoreKernel, ColumnSumKernel<BatchNormTerm>,
+                 ColumnSumKernel<LayerNormRows>, ColumnSumKernel<ScoreTerm>,
+                 ColumnSumKernel<StoredTerm>, CopyKernel, CopyPartsKernel, CopyRowsKernel,
+                 DigestKernel, FillKernel, FoldKernel, GatherKernel, InverseDeviationKernel,
+                 LastStepKernel, LayerNormKernel, MultiplyKernel, NoiseKernel, NormalizeBytesKernel,
+                 PoolBackwardKernel, PoolKernel, ScaleKernel, ScatterKernel, SeedKernel,
+                 SoftmaxKernel, StatisticsKernel, StretchBackwardKernel, StretchKernel,
+                 SwapTimeKernel, TransposeKernel, UnfoldKernel>;
 
 // Queues `count` items of a kernel. launch.cu, the only file that nvcc compiles, defines it.
 cudaError_t LaunchOn(cudaStream_t stream, int64_t count, const OwnKernel& kernel);

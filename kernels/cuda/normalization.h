@@ -68,18 +68,38 @@ struct LayerNormKernel {
   float* to;
 };
 
-// A term of a ColumnSumKernel: of the variance if `dy` is null, and else of the scale's gradient.
+// As a term of a ColumnSumKernel it gives the sum that `kind` names.
 struct BatchNormTerm {
+  enum Kind : uint8_t { kVariance, kShiftGradient, kScaleGradient };
+
   LOCKSTEP_HOST_DEVICE float operator()(int64_t row, int64_t column) const {
-    const float centred = x[row * width + column] - mean[column];
-    return dy == nullptr ? centred * centred : dy[row * width + column] * centred * factor[column];
+    const int64_t i = row * width + column;
+    if (kind == kVariance) return (x[i] - mean[column]) * (x[i] - mean[column]);
+    return Gradient(i, column) * (kind == kShiftGradient ? 1 : Standardized(i, column));
+  }
+
+  LOCKSTEP_HOST_DEVICE float Standardized(int64_t i, int64_t column) const {
+    return (x[i] - mean[column]) * factor[column];
+  }
+  // Fused by hand, so that every kernel rounds it alike and finds the ReLU open at the same places.
+  LOCKSTEP_HOST_DEVICE float Normalized(int64_t i, int64_t column) const {
+    return fmaf(Standardized(i, column), scale[column], shift[column]);
+  }
+  // From before the ReLU.
+  LOCKSTEP_HOST_DEVICE float Gradient(int64_t i, int64_t column) const {
+    return !rectifies || (y == nullptr ? Normalized(i, column) : y[i]) > 0 ? dy[i] : 0;
   }
 
   int64_t width;
   const float* x;
   const float* mean;
   const float* factor;  // The inverse deviation.
+  const float* scale;
+  const float* shift;
+  bool rectifies;
+  const float* y;
   const float* dy;
+  Kind kind;
 };
 
 // Turns variances into inverse deviations. An item is a column.
@@ -93,24 +113,35 @@ struct InverseDeviationKernel {
   float* to;
 };
 
-// An item is one value of y if `columns.dy` is null, and else of dx.
+// An item is one value of y.
 struct BatchNormKernel {
   LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
+    float value = columns.Normalized(i, i % columns.width);
+    if (addend != nullptr) value += addend[i];
+    y[i] = columns.rectifies && value <= 0 ? 0 : value;
+  }
+
+  BatchNormTerm columns;
+  const float* addend;
+  float* y;
+};
+
+// An item is one value of dx.
+struct BatchNormBackwardKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
     const int64_t j = i % columns.width;
-    const float standardized = (columns.x[i] - columns.mean[j]) * columns.factor[j];
-    to[i] = columns.dy == nullptr
-                ? standardized * scale[j] + shift[j]
-                : (columns.dy[i] - (dshift[j] + standardized * dscale[j]) / rows) * scale[j] *
-                      columns.factor[j];
+    const float gradient = columns.Gradient(i, j);
+    if (daddend != nullptr) daddend[i] = gradient;
+    dx[i] = (gradient - (dshift[j] + columns.Standardized(i, j) * dscale[j]) / rows) *
+            columns.scale[j] * columns.factor[j];
   }
 
   BatchNormTerm columns;
   float rows;
-  const float* scale;
-  const float* shift;
   const float* dscale;
   const float* dshift;
-  float* to;
+  float* dx;
+  float* daddend;
 };
 
 // Kernels::SumStatistics, from the mean and the inverse deviation. An item is a column.

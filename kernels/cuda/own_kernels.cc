@@ -10,6 +10,11 @@ LayerNormRows RowsOf(const Normalization& norm, DevicePtr dy) {
           norm.shift.as(), norm.mean.as(), norm.variance.as(), dy.as()};
 }
 
+BatchNormTerm ColumnsOf(const Normalization& norm, const float* factor) {
+  return {norm.channels,   norm.x.as(),     norm.mean.as(), factor,
+          norm.scale.as(), norm.shift.as(), norm.rectifies};
+}
+
 int32_t* ChoicesOf(const PoolSpec& spec, const PoolArrays& arrays) {
   return spec.kind == PoolSpec::kMax ? arrays.choices.as<int32_t>() : nullptr;
 }
@@ -117,28 +122,29 @@ void OwnKernels::BatchNorm(const Normalization& norm, bool training, DevicePtr y
   const auto rows = static_cast<float>(norm.rows());
   // In inference the variance is the model's, and must stay as it is.
   float* factor = (training ? norm.variance : memory_.Workspace(norm.channels)).as();
-  const BatchNormTerm columns = {norm.channels, norm.x.as(), norm.mean.as(), factor, nullptr};
+  const BatchNormTerm columns = ColumnsOf(norm, factor);
   if (training) {
     SumColumns(norm.rows(), norm.channels, StoredTerm{norm.channels, norm.x.as()}, norm.mean,
                1 / rows);
     SumColumns(norm.rows(), norm.channels, columns, norm.variance, 1 / rows);
   }
   context_.Launch(norm.channels, InverseDeviationKernel{norm.epsilon, norm.variance.as(), factor});
-  context_.Launch(
-      norm.rows() * norm.channels,
-      BatchNormKernel{columns, rows, norm.scale.as(), norm.shift.as(), nullptr, nullptr, y.as()});
+  context_.Launch(norm.rows() * norm.channels, BatchNormKernel{columns, norm.addend.as(), y.as()});
 }
 
 void OwnKernels::BatchNormBackward(const Normalization& norm,
                                    const NormalizationGradients& gradients) {
-  const BatchNormTerm columns = {norm.channels, norm.x.as(), norm.mean.as(), norm.variance.as(),
-                                 gradients.dy.as()};
-  SumRows(norm.rows(), norm.channels, gradients.dy, gradients.dshift);
+  BatchNormTerm columns = ColumnsOf(norm, norm.variance.as());
+  columns.y = gradients.y.as();
+  columns.dy = gradients.dy.as();
+  columns.kind = BatchNormTerm::kShiftGradient;
+  SumColumns(norm.rows(), norm.channels, columns, gradients.dshift);
+  columns.kind = BatchNormTerm::kScaleGradient;
   SumColumns(norm.rows(), norm.channels, columns, gradients.dscale);
   context_.Launch(
       norm.rows() * norm.channels,
-      BatchNormKernel{columns, static_cast<float>(norm.rows()), norm.scale.as(), nullptr,
-                      gradients.dscale.as(), gradients.dshift.as(), gradients.dx.as()});
+      BatchNormBackwardKernel{columns, static_cast<float>(norm.rows()), gradients.dscale.as(),
+                              gradients.dshift.as(), gradients.dx.as(), gradients.daddend.as()});
 }
 
 void OwnKernels::SumStatistics(const Normalization& norm, DevicePtr means, DevicePtr variances) {

@@ -87,11 +87,24 @@ void NormalizeBackward(const Normalization& norm, const Groups& groups,
 void ReferenceKernels::BatchNorm(const Normalization& norm, bool training, DevicePtr y) {
   if (training) Measure(norm, ByChannel(norm));
   Normalize(norm, ByChannel(norm), y);
+  const int64_t count = norm.rows() * norm.channels;
+  if (norm.addend) Add(count, y, norm.addend, y);
+  if (norm.rectifies) Activate(Activation::kRelu, count, y, y);
 }
 
 void ReferenceKernels::BatchNormBackward(const Normalization& norm,
                                          const NormalizationGradients& gradients) {
-  NormalizeBackward(norm, ByChannel(norm), gradients);
+  const int64_t count = norm.rows() * norm.channels;
+  std::vector<float> values(norm.rectifies ? count : 0);
+  NormalizationGradients inner = gradients;
+  if (norm.rectifies) {
+    inner.dy = DevicePtr(values.data());
+    if (!gradients.y) Normalize(norm, ByChannel(norm), inner.dy);
+    ActivateBackward(Activation::kRelu, count, gradients.y ? gradients.y : inner.dy, gradients.dy,
+                     inner.dy);
+  }
+  if (gradients.daddend) Copy(count, inner.dy, gradients.daddend);
+  NormalizeBackward(norm, ByChannel(norm), inner);
 }
 
 void ReferenceKernels::SumStatistics(const Normalization& norm, DevicePtr means,

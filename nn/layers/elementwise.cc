@@ -7,33 +7,34 @@ namespace {
 
 class ActivationLayer : public Layer {
  public:
-  ActivationLayer(Activation kind, int64_t size) : kind_(kind), size_(size) {}
+  explicit ActivationLayer(Activation kind) : kind_(kind) {}
 
   Traits traits() const override {
     return {.works_in_place = !SlopeNeedsInput(kind_),
-            .backward_reads_output = !SlopeNeedsInput(kind_)};
+            .backward_reads_output = !SlopeNeedsInput(kind_),
+            .backward_inputs = SlopeNeedsInput(kind_) ? 1U : 0U,
+            .role = kind_ == Activation::kRelu ? kRelu : kOther};
   }
 
   void Forward(const Pass& pass) const override {
-    pass.kernels->Activate(kind_, pass.batch * size_, pass.inputs[0], pass.outputs[0]);
+    pass.kernels->Activate(kind_, pass.output_values, pass.inputs[0], pass.outputs[0]);
   }
 
   void Backward(const Pass& pass) const override {
-    pass.kernels->ActivateBackward(kind_, pass.batch * size_,
+    pass.kernels->ActivateBackward(kind_, pass.output_values,
                                    SlopeNeedsInput(kind_) ? pass.inputs[0] : pass.outputs[0],
                                    pass.output_gradients[0], pass.input_gradients[0]);
   }
 
  private:
   const Activation kind_;
-  const int64_t size_;
 };
 
 class DropoutLayer : public Layer {
  public:
   DropoutLayer(float rate, int64_t size, uint64_t salt) : rate_(rate), size_(size), salt_(salt) {}
 
-  Traits traits() const override { return {.works_in_place = true}; }
+  Traits traits() const override { return {.works_in_place = true, .backward_inputs = 0}; }
   void Forward(const Pass& pass) const override { Apply(pass, pass.inputs[0], pass.outputs[0]); }
   void Backward(const Pass& pass) const override {
     Apply(pass, pass.output_gradients[0], pass.input_gradients[0]);
@@ -55,9 +56,11 @@ class DropoutLayer : public Layer {
 
 class SumLayer : public Layer {
  public:
-  explicit SumLayer(int64_t size) : size_(size) {}
+  SumLayer(int64_t size, size_t terms) : size_(size), role_(terms == 2 ? kSumOfTwo : kOther) {}
 
-  Traits traits() const override { return {.works_in_place = true}; }
+  Traits traits() const override {
+    return {.works_in_place = true, .backward_inputs = 0, .role = role_};
+  }
 
   void Forward(const Pass& pass) const override {
     for (size_t i = 1; i < pass.inputs.size(); ++i) {
@@ -74,6 +77,7 @@ class SumLayer : public Layer {
 
  private:
   const int64_t size_;
+  const Role role_;
 };
 
 class ProductLayer : public Layer {
@@ -102,7 +106,7 @@ class SoftmaxLayer : public Layer {
  public:
   SoftmaxLayer(int64_t rows, int64_t width) : rows_(rows), width_(width) {}
 
-  Traits traits() const override { return {.backward_reads_output = true}; }
+  Traits traits() const override { return {.backward_reads_output = true, .backward_inputs = 0}; }
 
   void Forward(const Pass& pass) const override {
     pass.kernels->Softmax(pass.batch * rows_, width_, pass.inputs[0], pass.outputs[0]);
@@ -122,8 +126,8 @@ class SoftmaxLayer : public Layer {
 
 absl::StatusOr<int> AddActivation(Activation kind, int input, GraphBuilder& builder) {
   const Value x = builder.value(input);
-  return builder.AddNodeWithOutput(std::make_shared<ActivationLayer>(kind, x.size()), {input}, {},
-                                   x.shape, x.channel_axis);
+  return builder.AddNodeWithOutput(std::make_shared<ActivationLayer>(kind), {input}, {}, x.shape,
+                                   x.channel_axis);
 }
 
 absl::StatusOr<int> AddDropout(const proto::Layer::Dropout& options, int input,
@@ -149,8 +153,8 @@ absl::StatusOr<int> AddSum(const std::vector<int>& inputs, GraphBuilder& builder
     }
     ASSIGN_OR_RETURN(terms.emplace_back(), InLayout(input, first.channel_axis, builder));
   }
-  return builder.AddNodeWithOutput(std::make_shared<SumLayer>(first.size()), terms, {}, first.shape,
-                                   first.channel_axis);
+  return builder.AddNodeWithOutput(std::make_shared<SumLayer>(first.size(), terms.size()), terms,
+                                   {}, first.shape, first.channel_axis);
 }
 
 absl::StatusOr<int> AddProduct(const std::vector<int>& inputs, GraphBuilder& builder) {

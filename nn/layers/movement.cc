@@ -13,7 +13,7 @@ class TransposeLayer : public Layer {
  public:
   TransposeLayer(int64_t outer, int64_t a, int64_t b) : outer_(outer), a_(a), b_(b) {}
 
-  Traits traits() const override { return {}; }
+  Traits traits() const override { return {.backward_inputs = 0}; }
   void Forward(const Pass& pass) const override {
     pass.kernels->Transpose(pass.batch * outer_, a_, b_, 1, pass.inputs[0], pass.outputs[0]);
   }
@@ -35,7 +35,9 @@ class PartLayer : public Layer {
   PartLayer(int64_t size, int64_t offset, int64_t width, int64_t rows = 1)
       : size_(size), offset_(offset), width_(width), rows_(rows) {}
 
-  Traits traits() const override { return {.works_in_place = width_ == size_}; }
+  Traits traits() const override {
+    return {.works_in_place = width_ == size_, .backward_inputs = 0};
+  }
 
   void Forward(const Pass& pass) const override {
     if (pass.inputs[0] != pass.outputs[0])
@@ -64,7 +66,7 @@ class ConcatLayer : public Layer {
     for (const int64_t width : widths) offsets_.push_back(offsets_.back() + width);
   }
 
-  Traits traits() const override { return {}; }
+  Traits traits() const override { return {.backward_inputs = 0}; }
 
   void Forward(const Pass& pass) const override {
     for (size_t i = 0; i < pass.inputs.size(); ++i) {

@@ -4,7 +4,8 @@
 namespace lockstep {
 namespace {
 
-// Tensors: running mean, running variance, shift, and perhaps scale.
+// Tensors: running mean, running variance, shift, and perhaps scale. A second input is added to the
+// result.
 class BatchNormLayer : public Layer {
  public:
   BatchNormLayer(const Normalization& sizes, bool needs_input_gradient)
@@ -14,7 +15,17 @@ class BatchNormLayer : public Layer {
     return {
         .state_values = kStateRows * RowValues(),
         .state_values_per_sample = needs_input_gradient_ ? 0 : sizes_.positions * sizes_.channels,
-        .couples_samples = true};
+        .backward_reads_output = adds_ && rectifies_,
+        .couples_samples = true,
+        .backward_inputs = 1,
+        .can_redo = true};
+  }
+
+  std::shared_ptr<const Layer> FollowedBy(Role next) const override {
+    if (rectifies_ || (adds_ && next == kSumOfTwo)) return nullptr;
+    auto joint = std::make_shared<BatchNormLayer>(*this);
+    (next == kSumOfTwo ? joint->adds_ : joint->rectifies_) = true;
+    return joint;
   }
 
   void Forward(const Pass& pass) const override {
@@ -27,6 +38,10 @@ class BatchNormLayer : public Layer {
     pass.kernels->BatchNorm(norm, pass.training, pass.outputs[0]);
   }
 
+  void Redo(const Pass& pass) const override {
+    pass.kernels->BatchNorm(Arguments(pass), /*training=*/false, pass.outputs[0]);
+  }
+
   void Backward(const Pass& pass) const override {
     const Normalization norm = Arguments(pass);
     pass.kernels->BatchNormBackward(
@@ -34,7 +49,9 @@ class BatchNormLayer : public Layer {
                .dx = needs_input_gradient_ ? pass.input_gradients[0] : State(pass, kStateRows),
                .dscale = pass.tensors.size() > kScale ? pass.tensor_sums[kScale]
                                                       : State(pass, kUnusedGradient),
-               .dshift = pass.tensor_sums[kShift]});
+               .dshift = pass.tensor_sums[kShift],
+               .y = adds_ && rectifies_ ? pass.outputs[0] : DevicePtr(),
+               .daddend = adds_ ? pass.input_gradients[1] : DevicePtr()});
     pass.kernels->SumStatistics(norm, pass.tensor_sums[kMean], pass.tensor_sums[kVariance]);
   }
 
@@ -61,11 +78,15 @@ class BatchNormLayer : public Layer {
             pass.tensors.size() > kScale ? pass.tensors[kScale] : State(pass, kScale),
             pass.tensors[kShift],
             State(pass, kMean),
-            State(pass, kVariance)};
+            State(pass, kVariance),
+            adds_ ? pass.inputs[1] : DevicePtr(),
+            rectifies_};
   }
 
   const Normalization sizes_;
   const bool needs_input_gradient_;  // If not, the kernel writes it into the state.
+  bool adds_ = false;
+  bool rectifies_ = false;
 };
 
 // Tensors: scale, shift.

@@ -10,7 +10,8 @@ class PoolLayer : public Layer {
 
   Traits traits() const override {
     return {.state_values_per_sample = spec_.kind == PoolSpec::kMax ? spec_.output_values() : 0,
-            .backward_reads_output = true};
+            .backward_reads_output = true,
+            .role = spec_.kind == PoolSpec::kMax ? kMaxPool : kOther};
   }
 
   void Forward(const Pass& pass) const override {

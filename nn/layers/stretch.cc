@@ -10,7 +10,7 @@ class StretchLayer : public Layer {
  public:
   explicit StretchLayer(const StretchSpec& one_sample) : spec_(one_sample) {}
 
-  Traits traits() const override { return {}; }
+  Traits traits() const override { return {.backward_inputs = 0}; }
   void Forward(const Pass& pass) const override {
     pass.kernels->Stretch(SpecFor(pass), pass.inputs[0], pass.outputs[0]);
   }

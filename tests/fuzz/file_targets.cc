@@ -16,6 +16,7 @@
 #include "job/fields.h"
 #include "job/job.h"
 #include "nn/build.h"
+#include "nn/fusion.h"
 #include "nn/memory_plan.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/fixtures.h"
@@ -150,7 +151,8 @@ bool RunModel(std::string_view bytes) {
   const absl::StatusOr<ModelFile> file = ParseModel(bytes, "fuzz", {});
   const absl::StatusOr<Graph> graph =
       file.ok() ? BuildGraph(*file, {.invent_missing = true}) : file.status();
-  return graph.ok() && !MemoryPlan::Of(*graph, /*training=*/true).nodes.empty();
+  return graph.ok() &&
+         !MemoryPlan::Of(Fused(*graph), /*training=*/true, /*redoes=*/true).nodes.empty();
 }
 
 bool RunHosts(std::string_view bytes) {

@@ -197,6 +197,33 @@ void AddSegmentationCases(std::vector<LayerCase>& cases) {
         OnRows("2, 3", "", "loss { type: mse ignore: -1 } metric { type: mae }")}});
 }
 
+// What nn/fusion.h rewrites, and what looks like it and must stay.
+void AddFusionCases(std::vector<LayerCase>& cases) {
+  const auto with = [](std::string_view layers) {
+    return OnImages("6, 4, 5", absl::StrCat("layer { name: 't' tanh {} } layer { name: 'n' "
+                                            "batch_norm {} } ",
+                                            layers, " layer { conv { channels: 3 kernel: 1 } }"));
+  };
+  cases.insert(
+      cases.end(),
+      {{"batch_norm_relu", with("layer { relu {} }")},
+       {"batch_norm_add", with("layer { input: ['x', 'n'] add {} }")},
+       {"batch_norm_add_data_relu",
+        with("layer { input: ['n', 'data'] add {} } layer { relu {} }")},
+       {"batch_norm_relu_add",
+        with("layer { name: 'r' relu {} } layer { input: ['r', 't'] add {} }")},
+       {"batch_norm_read_twice",
+        with("layer { name: 'r' relu {} } layer { input: ['r', 'n'] add {} }")},
+       {"residual_blocks",
+        with("layer { name: 'm' input: 'data' batch_norm {} } layer { input: ['n', 'm'] add {} } "
+             "layer { name: 'y' relu {} } layer { conv { channels: 6 kernel: 1 bias: false } } "
+             "layer { name: 'k' batch_norm {} } layer { input: ['k', 'y'] add {} } "
+             "layer { relu {} }")},
+       {"relu_max_pool", OnImages("3, 7, 9",
+                                  "layer { relu {} } layer { max_pool { kernel: 3 stride: 2 "
+                                  "padding: 1 } } layer { global_max_pool {} }")}});
+}
+
 // `layer` on `channels` channels. The data and the target have 4, so that they are quick to make.
 std::string Wide(int64_t channels, std::string_view positions, std::string_view layer) {
   return Model(
@@ -310,6 +337,7 @@ std::vector<LayerCase> LayerCases() {
   AddRecurrentCases(cases);
   AddRaggedCases(cases);
   AddSegmentationCases(cases);
+  AddFusionCases(cases);
   return cases;
 }
 

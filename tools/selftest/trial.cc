@@ -63,7 +63,7 @@ void Trial::AllowTf32() {
 
 absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training, int repeats,
                                               absl::Duration* time) const {
-  Executor::Options options = {.max_batch = batch, .training = training};
+  Executor::Options options = {.max_batch = batch, .training = training, .is_plain = is_plain};
   for (int i = 0; i < graph.tensors.size(); ++i)
     options.tensor_ranges.push_back(layout.TensorRange(i));
   ASSIGN_OR_RETURN(const std::unique_ptr<Executor> executor,
@@ -119,7 +119,9 @@ absl::Status Trial::Compare(const std::vector<float>& expected,
 
 absl::Status CheckAgainst(Device& oracle, Trial trial, Device& device) {
   const auto check = [&](std::string_view when, bool training) -> absl::Status {
+    trial.is_plain = true;
     ASSIGN_OR_RETURN(const std::vector<float> expected, trial.Run(oracle, training, /*repeats=*/0));
+    trial.is_plain = false;
     ASSIGN_OR_RETURN(const std::vector<float> found, trial.Run(device, training));
     return InContext(when, trial.Compare(expected, found));
   };

@@ -33,14 +33,15 @@ struct Trial {
   Layout layout;
   int64_t batch = 0;
   int64_t last_batch = 0;  // If positive, Run ends with a pass over only this many samples.
+  bool is_plain = false;   // See Executor::Options.
   // Of a tensor's largest value, since its small ones come from cancellation.
   float tolerance = 1e-4F;
   std::vector<float> tensors;
   std::vector<std::vector<float>> inputs;  // The graph's, and then the keys.
 };
 
-// Holds `device` against `oracle`: in training, in training on a short batch after a full one, and
-// in evaluation.
+// Holds `device` against `oracle`, which runs the plain graph: in training, in training on a short
+// batch after a full one, and in evaluation.
 absl::Status CheckAgainst(Device& oracle, Trial trial, Device& device);
 absl::Status CheckAgainstReference(const Trial& trial, Device& device);
 
