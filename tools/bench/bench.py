@@ -7,7 +7,7 @@ import os
 import shutil
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import costs
@@ -23,6 +23,8 @@ LSTM_CELL = Work("lstm", 8, 2000, 300, (f"--model={Path(__file__).parent}/lstm_c
 CONVLSTM = Work("convlstm", 8, 12, 8, ("--image_shape=2,1,3,14,14",))
 RESNET = Work("resnet50", 16, 5, 3)
 RESNET_MEGABYTES = 102
+KEYS = 10_000
+RELEASE_TARGETS = {"lenet": 1.5, "lstm": 1, "convlstm": 1.1, "resnet50": 1.25, "keys": 10}
 TRANSFORMER = Script("transformer", 4, 20, 20)
 
 Run = Callable[[], Result]
@@ -37,6 +39,7 @@ class Row:
     peer: Run
     target: float | None
     needs_root: bool = False
+    work: Work | None = None  # If it trains a native model.
 
 
 def across(gigabits: float | None, run: Callable[[Link], Result]) -> Run:
@@ -49,7 +52,7 @@ def across(gigabits: float | None, run: Callable[[Link], Result]) -> Run:
 
 def rows_of(ours: Lockstep, mxnet_python: Path) -> dict[str, Row]:
     def training(title: str, work: Work, target: float) -> Row:
-        return Row(title, "samples/s", lambda: ours.train(work), "DDP", lambda: runs.ddp_train(work), target)
+        return Row(title, "samples/s", lambda: ours.train(work), "DDP", lambda: runs.ddp_train(work), target, work=work)
 
     def scripted(title: str, script: Script, target: float, our_back_end: str | None = None) -> Row:
         def timed(back_end: str | None) -> Result:
@@ -62,10 +65,9 @@ def rows_of(ours: Lockstep, mxnet_python: Path) -> dict[str, Row]:
         on = functools.partial(ours.all_reduce, megabytes)
         return Row(title, "ms", lambda: on("lockstep"), "gloo", lambda: on("gloo"), target)
 
-    def local_round(title: str, megabytes: float, target: float | None, *flags: str) -> Row:
-        return Row(
-            title, "ms", lambda: ours.round(megabytes, None, *flags), "DDP", lambda: runs.ddp_round(megabytes), target
-        )
+    def local_round(title: str, megabytes: float, target: float | None, *flags: str, servers: int = 2) -> Row:
+        run = functools.partial(ours.round, megabytes, None, *flags, servers=servers)
+        return Row(title, "ms", run, "DDP", lambda: runs.ddp_round(megabytes), target)
 
     def mxnet(*arguments: object) -> Run:
         return lambda: Result(runs.mxnet(mxnet_python, *map(str, arguments))["value"])
@@ -86,12 +88,19 @@ def rows_of(ours: Lockstep, mxnet_python: Path) -> dict[str, Row]:
         "lstm": training("LSTM, global batch 8", LSTM, 4),
         "lstm-cell": training("The same LSTM written as a cell, and as a loop", LSTM_CELL, 2),
         "convlstm": training("ConvLSTM, 2 steps, global batch 8", CONVLSTM, 1.5),
-        "resnet50": training("ResNet-50, global batch 16", RESNET, 1.15),
+        "resnet50": training("ResNet-50, global batch 16", RESNET, 1.35),
         "round": local_round("Round of 102 MB, one host", RESNET_MEGABYTES, 3),
-        "round-copy": local_round("The same from and into the program's own arrays", RESNET_MEGABYTES, None, "--copy"),
+        "round-one": local_round("The same on one server", RESNET_MEGABYTES, 4, servers=1),
+        "round-copy": local_round("On two, from and into the program's own arrays", RESNET_MEGABYTES, None, "--copy"),
         "small-round": local_round("Round of 4 KB, one host", 0.004, 3),
         "tcp": Row(
-            "Round of 102 MB between namespaces", "ms", across(None, our_round), "DDP", across(None, ddp_round), 1, True
+            "Round of 102 MB between namespaces",
+            "ms",
+            across(None, our_round),
+            "DDP",
+            across(None, ddp_round),
+            1.5,
+            True,
         ),
         "gigabit": Row("The same at 1 Gbit/s", "ms", across(1, our_round), "the link", lambda: at_link_rate, 0.9, True),
         "gigabit-resnet50": Row(
@@ -121,6 +130,14 @@ def rows_of(ours: Lockstep, mxnet_python: Path) -> dict[str, Row]:
         "mxnet-small-round": Row(
             "Round of 4 KB, one host", "ms", lambda: ours.round(0.004), "MXNet", mxnet("round", 0.004, 1000), 2
         ),
+        "keys": Row(
+            "Round of 10,000 keys of 16 values",
+            "ms",
+            lambda: ours.many_keys(KEYS),
+            "MXNet",
+            mxnet("keys", KEYS, 3),
+            None,
+        ),
         "mxnet-lenet": Row(
             "LeNet, global batch 1024", "samples/s", lambda: ours.train(LENET), "MXNet", mxnet("lenet", 1024, 20), 2
         ),
@@ -139,7 +156,7 @@ def summary(results: list[Result]) -> str:
     return text(median(results)) + (f" ({text(min(values))} to {text(max(values))})" if len(set(values)) > 1 else "")
 
 
-def compare(row: Row, repeats: int) -> float:
+def compare(row: Row, repeats: int, fma_share: Callable[[Work, float], float]) -> float:
     ours, theirs = zip(*[(row.ours(), row.peer()) for _ in range(repeats)], strict=True)
     ratio = (median(list(ours)) / median(list(theirs))) ** (-1 if row.unit == "ms" else 1)
     peaks = [
@@ -150,11 +167,13 @@ def compare(row: Row, repeats: int) -> float:
         row.title,
         row.unit,
         summary(list(ours)),
-        f"{row.peer_name}: {summary(list(theirs))}",
+        f"{', '.join(filter(None, [row.peer_name, theirs[0].setting]))}: {summary(list(theirs))}",
         f"{ratio:.2f}",
         verdict,
+        " / ".join(peaks),
+        f"{fma_share(row.work, median(list(ours))):.0%}" if row.work else "",
     ]
-    print("|", " | ".join([*cells, " / ".join(peaks)]), "|", flush=True)
+    print("|", " | ".join(cells), "|", flush=True)
     return ratio
 
 
@@ -186,11 +205,15 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="draw the ratios into this file")
+    parser.add_argument("--release", type=Path, metavar="TREE", help="take this installed Lockstep as every row's peer")
     parser.add_argument("--tree", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--mxnet", type=Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
     ours = Lockstep(args.tree)
     rows = rows_of(ours, args.mxnet)
+    if args.release:
+        for name, old in rows_of(Lockstep(args.release), args.mxnet).items():
+            rows[name] = replace(rows[name], peer_name="release", peer=old.ours, target=RELEASE_TARGETS.get(name))
     others: dict[str, Callable[[], None]] = {
         "growth": lambda: print_growth(ours),
         "reading": lambda: reading.print_table(args.tree),
@@ -213,14 +236,19 @@ def main() -> None:
     print(
         f"and {limits['gigabytes_per_second']:.0f} GB/s of memory. Medians of {args.repeats} runs, with their range.\n"
     )
+
+    def fma_share(work: Work, samples_per_second: float) -> float:
+        return ours.flops(work) * samples_per_second / (1e9 * limits["gflops"])
+
     ratios = []
     if set(names) & set(rows):
-        print("| Work | Unit | Lockstep | Peer | Ratio | Target | MiB a worker, and the peer's |\n|" + "---|" * 7)
+        print("| Work | Unit | Lockstep | Peer | Ratio | Target | MiB a worker, and the peer's | Of the FMA rate |")
+        print("|" + "---|" * 8)
     for row in (rows[name] for name in names if name in rows):
         if row.needs_root and (os.geteuid() != 0 or not shutil.which("tc")):
-            print(f"| {row.title} | | skipped: needs root and iproute2 | | | | |")
+            print(f"| {row.title} | | skipped: needs root and iproute2 | | | | | |")
         else:
-            ratios.append((row, compare(row, args.repeats)))
+            ratios.append((row, compare(row, args.repeats, fma_share)))
     if args.plot and ratios:
         plot(ratios, args.plot)
     for name in filter(others.__contains__, names):

@@ -1,7 +1,9 @@
 """Single runs of Lockstep and of its peers: two workers of one thread, on one host or across a link."""
 
+import functools
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -20,6 +22,11 @@ TIMEOUT_SECONDS = 1800
 Command = list[str]
 # What lockstep.torch asks of glibc by itself.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+DDP_SETTINGS: dict[str, tuple[Command, dict[str, str]]] = {
+    "plain": ([], {}),
+    "malloc": ([], KEEP_FREED_MEMORY),
+    "compiled": (["--compile"], KEEP_FREED_MEMORY),
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,7 @@ class Script:
 class Result:
     value: float  # Samples a second, or milliseconds a round.
     peak_mb: float | None = None  # Of a worker.
+    setting: str = ""  # With which a peer was fastest.
 
 
 @contextmanager
@@ -116,16 +124,23 @@ class Lockstep:
         arguments = [back_end, str(megabytes), "20" if megabytes > 1 else "5000"]
         return Result(self._launch([sys.executable, str(PEERS / "all_reduce.py"), *arguments], 2)["milliseconds"])
 
+    def many_keys(self, count: int) -> Result:
+        return Result(self._launch([sys.executable, str(PEERS / "keys.py"), str(count)], servers=1)["milliseconds"])
+
+    def flops(self, work: Work) -> float:
+        """Of training on one sample by the direct method, with a backward pass of twice the forward one."""
+        (forward,) = re.findall(r"(\S+) FLOPs \(", self.run("describe", f"--model={work.model}", *work.flags))
+        return 3 * float(forward)
+
     def _launch(self, command: Command, servers: int) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as out:
             flags = ["-n", "2", "-s", str(servers), "--threads=1", "--checkpoint_steps=1000000", f"--out={out}"]
             return figures_in(output_of(([self.program, "launch", *flags, *command], KEEP_FREED_MEMORY)))
 
-    def round(self, megabytes: float, link: Link | None = None, *flags: str) -> Result:
+    def round(self, megabytes: float, link: Link | None = None, *flags: str, servers: int = 2) -> Result:
         size = [f"--megabytes={megabytes}", *flags]
         if link is None:
-            # Only two servers keep both cores busy with a large round.
-            output = self.run("bench", "pushpull", "-n", "2", "-s", "2", *size)
+            output = self.run("bench", "pushpull", "-n", "2", "-s", str(servers), *size)
         else:
             with tempfile.TemporaryDirectory() as out:
                 output = self._run_across(
@@ -154,24 +169,36 @@ class Lockstep:
         return output_of(*nodes)
 
 
-def _run_ddp(arguments: Command, link: Link | None) -> dict[str, Any]:
+def _run_ddp(arguments: Command, link: Link | None, variables: dict[str, str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, str(PEERS / "ddp.py"), *arguments, f"--rendezvous={folder}/rendezvous"]
-        interface = {"GLOO_SOCKET_IFNAME": link.INTERFACE if link else "lo"}
-        ranks = [([*(link.inside(rank) if link else []), *command, f"--rank={rank}"], interface) for rank in (0, 1)]
+        variables = variables | {"GLOO_SOCKET_IFNAME": link.INTERFACE if link else "lo"}
+        ranks = [([*(link.inside(rank) if link else []), *command, f"--rank={rank}"], variables) for rank in (0, 1)]
         return figures_in(output_of(*ranks))
 
 
-def ddp_train(work: Work, link: Link | None = None) -> Result:
-    figures = _run_ddp(
-        ["train", work.model, f"--batch_size={work.global_batch}", f"--steps={work.peer_steps}", *work.peer_flags], link
-    )
-    return Result(figures["samples_per_second"], figures["peak_rss_mb"])
+def _ddp_train_with(work: Work, setting: str) -> Result:
+    flags, variables = DDP_SETTINGS[setting]
+    sizes = [f"--batch_size={work.global_batch}", f"--steps={work.peer_steps}"]
+    figures = _run_ddp(["train", work.model, *sizes, *work.peer_flags, *flags], None, variables)
+    return Result(figures["samples_per_second"], figures["peak_rss_mb"], setting)
+
+
+@functools.cache
+def _fastest_setting(work: Work) -> str:
+    speeds = {setting: _ddp_train_with(work, setting).value for setting in DDP_SETTINGS}
+    print(f"DDP on {work.model}:", ", ".join(f"{name} {speed:.4g}" for name, speed in speeds.items()), file=sys.stderr)
+    return max(speeds, key=speeds.__getitem__)
+
+
+def ddp_train(work: Work) -> Result:
+    return _ddp_train_with(work, _fastest_setting(work))
 
 
 def ddp_round(megabytes: float, link: Link | None = None) -> Result:
     steps = 8 if link else 20 if megabytes > 1 else 2000
-    return Result(_run_ddp(["allreduce", f"--megabytes={megabytes}", f"--steps={steps}"], link)["milliseconds"])
+    arguments = ["allreduce", f"--megabytes={megabytes}", f"--steps={steps}"]
+    return Result(_run_ddp(arguments, link, KEEP_FREED_MEMORY)["milliseconds"])
 
 
 def mxnet(python: Path, *arguments: str) -> dict[str, Any]:

@@ -28,11 +28,11 @@ def median_seconds(step: Callable[[], object], steps: int) -> float:
 
 
 def train(args: argparse.Namespace) -> dict[str, float]:
-    """Tries both memory layouts and reports the faster one."""
+    """Tries both memory layouts and reports the faster one. The compiler chooses its own."""
     layouts = [torch.contiguous_format]
     if args.model != "lstm":
         layouts.append(torch.channels_last_3d if args.model == "convlstm" else torch.channels_last)
-    seconds = min(time_training(args, layout) for layout in layouts)
+    seconds = min(time_training(args, layout) for layout in (layouts[-1:] if args.compile else layouts))
     return {"samples_per_second": args.batch_size / seconds}
 
 
@@ -45,10 +45,11 @@ def time_training(args: argparse.Namespace, layout: torch.memory_format) -> floa
     if args.ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
+    forward = torch.compile(model) if args.compile else model
 
     def step() -> None:
         optimizer.zero_grad()
-        LOSSES[args.model](model(x), y).backward()
+        LOSSES[args.model](forward(x), y).backward()
         optimizer.step()
 
     return median_seconds(step, args.steps)
@@ -81,6 +82,7 @@ if __name__ == "__main__":
     parser.add_argument("job", choices=["train", "allreduce"])
     parser.add_argument("model", nargs="?", choices=list(MODELS), default="lenet")
     parser.add_argument("--as_loop", action="store_true", help="the LSTM, step by step")
+    parser.add_argument("--compile", action="store_true", help="with torch.compile")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--megabytes", type=float, default=102)

@@ -1,6 +1,7 @@
 """MXNet 1.9.1's dist_sync, with SGD and momentum on its servers. Every node runs this, and DMLC_ROLE says as what.
 
 python mx.py round MEGABYTES STEPS      ms for one push and one pull
+python mx.py keys COUNT STEPS           the same for so many keys of 16 values
 python mx.py lenet GLOBAL_BATCH STEPS   samples/s
 """
 
@@ -26,14 +27,15 @@ def median_seconds(step: Callable[[], None], steps: int) -> float:
     return statistics.median(times[2:])
 
 
-def round_of(kv: Any, megabytes: float) -> Callable[[], None]:
-    weight, gradient = (mx.nd.zeros(int(megabytes * 250_000)) for _ in range(2))
-    kv.init(0, weight)
+def round_of(kv: Any, num_keys: int, values: int) -> Callable[[], None]:
+    keys = list(range(num_keys))
+    weights, gradients = ([mx.nd.zeros(values) for _ in keys] for _ in range(2))
+    kv.init(keys, weights)
     kv.set_optimizer(mx.optimizer.SGD(**SGD))
 
     def step() -> None:
-        kv.push(0, gradient)
-        kv.pull(0, out=weight)
+        kv.push(keys, gradients)
+        kv.pull(keys, out=weights)
 
     return step
 
@@ -66,9 +68,13 @@ def lenet_step(kv: Any, global_batch: int) -> Callable[[], None]:
 def main() -> None:
     job, size, steps = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
     kv = mx.kv.create("dist_sync")
-    seconds = median_seconds(round_of(kv, size) if job == "round" else lenet_step(kv, int(size)), steps)
+    if job == "lenet":
+        value = size / median_seconds(lenet_step(kv, int(size)), steps)
+    else:
+        step = round_of(kv, int(size), 16) if job == "keys" else round_of(kv, 1, int(size * 250_000))
+        value = 1e3 * median_seconds(step, steps)
     if kv.rank == 0:
-        print(json.dumps({"value": 1e3 * seconds if job == "round" else size / seconds}), flush=True)
+        print(json.dumps({"value": value}), flush=True)
 
 
 if __name__ == "__main__":
