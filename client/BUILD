@@ -94,6 +94,7 @@ cc_library(
         "//base:weight_files",
         "//protocol:compression",
         "//protocol:layout",
+        "//protocol:piece_batch",
         "//protocol:starting_weights",
         "@conda//:abseil",
     ],

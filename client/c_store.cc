@@ -45,18 +45,29 @@ absl::Status CheckArray(const void* array, int64_t count) {
              : absl::OkStatus();
 }
 
+absl::StatusOr<KeyClient::Transfer> TransferOf(const char* key, bool pushes, const float* values,
+                                               bool pulls, float* out, int64_t count) {
+  if (key == nullptr) return BadInput("a key is null");
+  if (count <= 0 || (pushes && values == nullptr))
+    return BadInput("the array for the key ", lockstep::Quoted(key), " is null or empty");
+  const auto size = static_cast<size_t>(count);
+  return KeyClient::Transfer{
+      key, {values, pushes ? size : 0}, pulls, {out, out == nullptr ? 0 : size}};
+}
+
+absl::Status Start(KeyClient& client, std::span<const KeyClient::Transfer> transfers, bool pulls,
+                   int priority, lockstep_handle* handle) {
+  KeyClient::Handle own = 0;
+  RETURN_IF_ERROR(client.Start(transfers, priority, handle == nullptr ? own : *handle));
+  return handle == nullptr && pulls ? client.queue().Await(own) : absl::OkStatus();
+}
+
 lockstep_status Transfer(lockstep_store* store, const char* key, bool pushes, const float* values,
                          bool pulls, float* out, int64_t count, int priority,
                          lockstep_handle* handle) {
-  return With(store, key, [&](KeyClient& client) {
-    if (count <= 0 || (pushes && values == nullptr))
-      return BadInput("the array for the key ", lockstep::Quoted(key), " is null or empty");
-    const auto size = static_cast<size_t>(count);
-    return Conclude(
-        client,
-        client.Start(
-            key, {{values, pushes ? size : 0}, pulls, {out, out == nullptr ? 0 : size}, priority}),
-        pulls, handle);
+  return With(store, key, [&](KeyClient& client) -> absl::Status {
+    ASSIGN_OR_RETURN(const auto transfer, TransferOf(key, pushes, values, pulls, out, count));
+    return Start(client, {&transfer, 1}, pulls, priority, handle);
   });
 }
 
@@ -163,6 +174,25 @@ lockstep_status lockstep_pushpull(lockstep_store* store, const char* key, const 
                                   lockstep_handle* handle) {
   return Transfer(store, key, /*pushes=*/true, values, /*pulls=*/true, out, count, priority,
                   handle);
+}
+
+lockstep_status lockstep_pushpull_list(lockstep_store* store, int64_t num_keys,
+                                       const char* const* keys, const float* const* values,
+                                       float* const* outs, const int64_t* counts, int priority,
+                                       lockstep_handle* handle) {
+  return With(store, "", [&](KeyClient& client) -> absl::Status {
+    const bool pushes = values != nullptr;
+    const bool pulls = outs != nullptr;
+    RETURN_IF_ERROR(CheckArray(keys, num_keys));
+    RETURN_IF_ERROR(CheckArray(counts, num_keys));
+    if (num_keys > 0 && !pushes && !pulls) return BadInput("a list needs values, outs or both");
+    std::vector<KeyClient::Transfer> transfers(num_keys);
+    for (int64_t i = 0; i < num_keys; ++i) {
+      ASSIGN_OR_RETURN(transfers[i], TransferOf(keys[i], pushes, pushes ? values[i] : nullptr,
+                                                pulls, pulls ? outs[i] : nullptr, counts[i]));
+    }
+    return Start(client, transfers, pulls, priority, handle);
+  });
 }
 
 lockstep_status lockstep_push_rows(lockstep_store* store, const char* key, const int64_t* row_ids,

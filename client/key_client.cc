@@ -11,7 +11,7 @@ namespace {
 
 using Request = KeyQueue::Request;
 
-std::string TheKey(const std::string& name) { return "the key " + Quoted(name); }
+std::string TheKey(std::string_view name) { return "the key " + Quoted(name); }
 
 absl::Status CheckCount(const KeyLayout& layout, size_t count) {
   if (std::cmp_equal(count, layout.values())) return absl::OkStatus();
@@ -70,17 +70,20 @@ absl::StatusOr<KeyClient::Key*> KeyClient::Declare(const proto::TensorSpec& spec
   message.mutable_declare()->set_seed(seed);
   const int number = declarations_++;
   RETURN_IF_ERROR(queue_.AskAll(message, TheKey(spec.name())).status());
-  Key& key = keys_.try_emplace(spec.name(), layout, number, free_arena_.first(room)).first->second;
+  Key& key =
+      keys_.try_emplace(spec.name(), layout, number, TheKey(spec.name()), free_arena_.first(room))
+          .first->second;
+  keys_by_name_[key.layout.spec().name()] = &key;
   free_arena_ = free_arena_.subspan(room);
   key.residuals.resize(layout.num_pieces());
   key.pieces.resize(layout.num_pieces());
   return &key;
 }
 
-absl::StatusOr<KeyClient::Key*> KeyClient::Find(const std::string& name, bool is_table) {
-  const auto entry = keys_.find(name);
-  if (entry == keys_.end()) return BadInput(TheKey(name), " has not been initialised");
-  if (entry->second.layout.is_table() == is_table) return &entry->second;
+absl::StatusOr<KeyClient::Key*> KeyClient::Find(std::string_view name, bool is_table) {
+  const auto entry = keys_by_name_.find(name);
+  if (entry == keys_by_name_.end()) return BadInput(TheKey(name), " has not been initialised");
+  if (entry->second->layout.is_table() == is_table) return entry->second;
   return BadInput(TheKey(name), is_table ? " is no table; make one with init_rows"
                                          : " is a table, and needs row ids");
 }
@@ -190,41 +193,52 @@ absl::StatusOr<std::span<float>> KeyClient::Buffer(const std::string& name) {
   return key->buffer.first(key->layout.values());
 }
 
-absl::StatusOr<KeyClient::Handle> KeyClient::Start(const std::string& name,
-                                                   const Transfer& transfer) {
-  ASSIGN_OR_RETURN(Key * key, Find(name, /*is_table=*/false));
-  const bool pushes = transfer.push.data() != nullptr;
-  if (transfer.out.data() != nullptr) RETURN_IF_ERROR(CheckCount(key->layout, transfer.out.size()));
-  if (pushes) {
-    RETURN_IF_ERROR(CheckCount(key->layout, transfer.push.size()));
+absl::Status KeyClient::Start(std::span<const Transfer> transfers, int priority, Handle& handle) {
+  std::vector<Key*> keys;
+  for (const Transfer& transfer : transfers) {
+    ASSIGN_OR_RETURN(keys.emplace_back(), Find(transfer.name, /*is_table=*/false));
+    const KeyLayout& layout = keys.back()->layout;
+    if (transfer.out.data() != nullptr) RETURN_IF_ERROR(CheckCount(layout, transfer.out.size()));
+    if (transfer.push.data() == nullptr) continue;
+    RETURN_IF_ERROR(CheckCount(layout, transfer.push.size()));
     RETURN_IF_ERROR(CheckPushable());
-    RETURN_IF_ERROR(Buffer(name).status());
   }
-  const Handle handle = queue_.Begin(TheKey(name), transfer.priority);
-  if (pushes) key->last_push = handle;
-  for (int piece = 0; piece < key->layout.num_pieces(); ++piece) {
-    const Range range = ValuesOf(key->layout, piece);
-    KeyQueue::Part part = PartOf(*key, piece, pushes ? Request::PUSH : Request::PULL);
-    const bool copies = pushes && transfer.push.data() != key->buffer.data();
-    if (copies) std::copy_n(&transfer.push[range.begin], range.size(), &key->buffer[range.begin]);
-    if (pushes) AttachValues(*key, piece, /*may_compress=*/true, part);
+  handle = queue_.Begin("", priority);
+  absl::Status status;
+  for (size_t i = 0; status.ok() && i < keys.size(); ++i)
+    status = StartOne(*keys[i], transfers[i], priority, handle);
+  queue_.End(handle);
+  status.Update(queue_.Pump());
+  return status;
+}
+
+absl::Status KeyClient::StartOne(Key& key, const Transfer& transfer, int priority, Handle list) {
+  const bool pushes = transfer.push.data() != nullptr;
+  if (pushes && !queue_.IsDone(key.last_push)) RETURN_IF_ERROR(queue_.Await(key.last_push));
+  const Handle handle = queue_.Begin(key.what, priority, list);
+  if (pushes) key.last_push = handle;
+  for (int piece = 0; piece < key.layout.num_pieces(); ++piece) {
+    const Range range = ValuesOf(key.layout, piece);
+    KeyQueue::Part part = PartOf(key, piece, pushes ? Request::PUSH : Request::PULL);
+    const bool copies = pushes && transfer.push.data() != key.buffer.data();
+    if (copies) std::copy_n(&transfer.push[range.begin], range.size(), &key.buffer[range.begin]);
+    if (pushes) AttachValues(key, piece, /*may_compress=*/true, part);
     if (transfer.pulls) {
       part.request.set_wants_values(true);
-      part.take = [key, piece, range, out = transfer.out](const Request& /*answer*/,
-                                                          const Bytes& values) {
+      part.take = [&in_place = key.pieces[piece], range, out = transfer.out](
+                      const Request& /*answer*/, const Bytes& values) {
         if (std::ssize(values.floats()) < range.size()) return false;
-        key->pieces[piece] = out.empty() ? values.Part(0, range.size() * sizeof(float)) : Bytes();
+        in_place = out.empty() ? values.Part(0, range.size() * sizeof(float)) : Bytes();
         if (!out.empty()) std::copy_n(values.floats().data(), range.size(), &out[range.begin]);
         return true;
       };
     }
     queue_.Add(handle, std::move(part));
     // So that the servers work on one piece while the next is copied.
-    if (copies) RETURN_IF_ERROR(queue_.Pump());
+    if (copies) RETURN_IF_ERROR(queue_.PumpIfDue());
   }
   queue_.End(handle);
-  RETURN_IF_ERROR(queue_.Pump());
-  return handle;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<KeyClient::Key*> KeyClient::FindRows(const std::string& name,
@@ -247,7 +261,7 @@ absl::StatusOr<KeyClient::Handle> KeyClient::PushRows(const std::string& name,
   if (!queue_.IsDone(key->last_push)) RETURN_IF_ERROR(queue_.Await(key->last_push));
   const RowList list(ids, key->layout.spec().shape(1), setup_.servers_size());
   const std::vector<Bytes> payloads = list.Sum(gradients);
-  key->last_push = queue_.Begin(TheKey(name), priority);
+  key->last_push = queue_.Begin(key->what, priority);
   for (size_t i = 0; i < payloads.size(); ++i) {
     const RowList::Message& message = list.messages()[i];
     KeyQueue::Part part = PartOf(*key, message.server, Request::PUSH);
@@ -268,7 +282,7 @@ absl::StatusOr<KeyClient::Handle> KeyClient::PullRows(const std::string& name,
   ASSIGN_OR_RETURN(Key * key, FindRows(name, ids, out.size()));
   const auto list =
       std::make_shared<const RowList>(ids, key->layout.spec().shape(1), setup_.servers_size());
-  const Handle handle = queue_.Begin(TheKey(name), priority);
+  const Handle handle = queue_.Begin(key->what, priority);
   for (const RowList::Message& message : list->messages()) {
     if (message.rows.empty()) continue;
     KeyQueue::Part part = PartOf(*key, message.server, Request::PULL);
@@ -313,7 +327,7 @@ absl::Status KeyClient::WritePiece(const Key& key, int piece, std::span<const in
 }
 
 absl::Status KeyClient::Run(const Key& key, KeyQueue::Part part) {
-  const Handle handle = queue_.Begin(TheKey(key.layout.spec().name()), 0);
+  const Handle handle = queue_.Begin(key.what, 0);
   queue_.Add(handle, std::move(part));
   queue_.End(handle);
   return queue_.Await(handle);

@@ -19,6 +19,7 @@ class KeyClient {
   struct Key {
     KeyLayout layout;
     int number = 0;
+    std::string what;         // For messages.
     std::span<float> buffer;  // In the arena, with padding.
     Handle last_push = 0;
     std::vector<std::vector<float>> residuals;  // By piece.
@@ -27,10 +28,10 @@ class KeyClient {
 
   // What to do with a key's array. An empty `out` with `pulls` leaves the values in Key::pieces.
   struct Transfer {
+    std::string_view name;
     std::span<const float> push;
     bool pulls = false;
     std::span<float> out;
-    int priority = 0;
   };
 
   // The optimizer's state of a piece, as an answer gives it.
@@ -56,7 +57,13 @@ class KeyClient {
   absl::Status SetCompression(const std::string& type, double threshold);
 
   // A push has read its values when these return. `out` is written until the handle is done.
-  absl::StatusOr<Handle> Start(const std::string& name, const Transfer& transfer);
+  // Start checks the whole list first. If it fails after that, `handle` is for what it has begun.
+  absl::Status Start(std::span<const Transfer> transfers, int priority, Handle& handle);
+  absl::StatusOr<Handle> Start(const Transfer& transfer) {
+    Handle handle = 0;
+    RETURN_IF_ERROR(Start({&transfer, 1}, /*priority=*/0, handle));
+    return handle;
+  }
   absl::StatusOr<Handle> PushRows(const std::string& name, std::span<const int64_t> ids,
                                   std::span<const float> gradients, int priority);
   absl::StatusOr<Handle> PullRows(const std::string& name, std::span<const int64_t> ids,
@@ -78,10 +85,11 @@ class KeyClient {
   KeyClient(std::unique_ptr<Connections> connections, proto::Setup setup, Segment arena);
 
   absl::StatusOr<Key*> Declare(const proto::TensorSpec& spec, uint64_t seed);
-  absl::StatusOr<Key*> Find(const std::string& name, bool is_table);
+  absl::StatusOr<Key*> Find(std::string_view name, bool is_table);
   absl::StatusOr<Key*> FindRows(const std::string& name, std::span<const int64_t> ids,
                                 size_t values);
   absl::Status CheckPushable() const;
+  absl::Status StartOne(Key& key, const Transfer& transfer, int priority, Handle list);
   absl::Status Run(const Key& key, KeyQueue::Part part);
   KeyQueue::Part PartOf(const Key& key, int piece, KeyQueue::Request::Action action) const;
   void AttachValues(Key& key, int piece, bool may_compress, KeyQueue::Part& part) const;
@@ -91,6 +99,7 @@ class KeyClient {
   const Segment arena_;  // Where pushes wait. Servers that share their memory have mapped it.
   KeyQueue queue_;
   std::map<std::string, Key> keys_;
+  absl::flat_hash_map<std::string_view, Key*> keys_by_name_;  // The same, and quicker to search.
   int declarations_ = 0;
   std::span<float> free_arena_;
   std::optional<proto::Optimizer> optimizer_;

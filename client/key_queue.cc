@@ -6,29 +6,40 @@
 
 namespace lockstep {
 
-KeyQueue::Handle KeyQueue::Begin(std::string what, int priority) {
-  calls_[++last_handle_] = {std::move(what), priority, /*open_parts=*/1};
-  connections_.meter().AddSamples(1);  // So that the scheduler sees progress.
+KeyQueue::Handle KeyQueue::Begin(std::string what, int priority, Handle list) {
+  if (!what.empty()) connections_.meter().AddSamples(1);  // So that the scheduler sees progress.
+  calls_.emplace_hint(calls_.end(), ++last_handle_,
+                      Call{std::move(what), priority, /*open_parts=*/1, list});
+  if (list != 0) ++calls_[list].open_parts;
   return last_handle_;
 }
 
 void KeyQueue::Add(Handle handle, Part part) {
+  constexpr size_t kBytesAsCostlyAsAPart = 1024;
   Call& call = calls_[handle];
   ++call.open_parts;
   ++unsent_parts_;
+  unpumped_bytes_ += std::max(part.value_bytes, kBytesAsCostlyAsAPart);
   call.reads = call.reads || part.take != nullptr;
   const LaneId id = {part.request.key(), part.request.piece()};
-  lanes_[id].parts.emplace_back(handle, std::move(part));
-  if (lanes_[id].parts.size() == 1) MarkReady(id);
+  Lane& lane = lanes_[id];
+  lane.parts.emplace_back(handle, std::move(part));
+  if (lane.parts.size() == 1)
+    ready_.emplace_hint(ready_.end(), -int64_t{call.priority}, handle, id);
 }
 
 void KeyQueue::End(Handle handle) {
-  if (--calls_[handle].open_parts == 0) calls_.erase(handle);
+  while (handle != 0) {
+    const auto call = calls_.find(handle);
+    if (--call->second.open_parts > 0) return;
+    handle = call->second.list;
+    calls_.erase(call);
+  }
 }
 
-void KeyQueue::MarkReady(const LaneId& id) {
-  const Handle handle = lanes_[id].parts.front().first;
-  ready_.emplace(-int64_t{calls_[handle].priority}, handle, id);
+std::string KeyQueue::WhatOf(Handle handle) const {
+  const auto call = calls_.lower_bound(handle);
+  return (call->second.what.empty() ? std::next(call) : call)->second.what;
 }
 
 void KeyQueue::SendWhatMayGo() {
@@ -49,51 +60,87 @@ void KeyQueue::SendWhatMayGo() {
     // No round can change a piece while this worker takes part and has not pushed.
     const bool is_at_hand = part.request.action() == Request::PULL && !part.request.has_array() &&
                             !lane.shared_values.empty();
-    if (!is_at_hand) {
-      proto::Exchange message;
-      *message.mutable_keys()->mutable_piece() = part.request;
-      connections_.Send(part.server, message, std::exchange(part.payload, {}));
-      ++events_;
-    }
+    if (!is_at_hand) Send(part);
     if (is_at_hand || part.request.more()) {
-      status_.Update(Finish(id, {}, lane.shared_values));
+      status_.Update(Finish(id, lane, {}, lane.shared_values));
       entry = ready_.begin();
     }
   }
+  for (int server = 0; server < std::ssize(batches_); ++server) SendBatch(server);
 }
 
-absl::Status KeyQueue::Finish(const LaneId& id, const Request& answer, const Bytes& values) {
-  Lane& lane = lanes_[id];
-  const auto [handle, part] = std::move(lane.parts.front());
-  lane.parts.pop_front();
-  lane.is_in_flight = false;
-  --in_flight_[{id.first, part.server}];
+void KeyQueue::Send(Part& part) {
+  ++events_;
+  if (PieceBatch::Suits(part.value_bytes)) {
+    batches_[part.server].Add(part.request, std::exchange(part.payload, {}));
+    if (batches_[part.server].is_full()) SendBatch(part.server);
+    return;
+  }
+  SendBatch(part.server);
+  proto::Exchange message;
+  *message.mutable_keys()->mutable_piece() = part.request;
+  connections_.Send(part.server, message, std::exchange(part.payload, {}));
+}
+
+void KeyQueue::SendBatch(int server) {
+  if (batches_[server].empty()) return;
+  proto::Exchange message;
+  const Bytes payload = batches_[server].MoveInto(*message.mutable_keys());
+  connections_.Send(server, message, payload);
+}
+
+absl::Status KeyQueue::Finish(const LaneId& id, Lane& lane, const Request& answer,
+                              const Bytes& values) {
+  const auto& [handle, part] = lane.parts.front();
   if (part.take && !part.take(answer, values))
     return Failure("server ", part.server, " sent other values than were asked for");
+  lane.is_in_flight = false;
+  --in_flight_[{id.first, part.server}];
   End(handle);
-  if (!lane.parts.empty()) MarkReady(id);
+  lane.parts.pop_front();
+  if (lane.parts.empty()) return absl::OkStatus();
+  const Handle next = lane.parts.front().first;
+  ready_.emplace(-int64_t{calls_[next].priority}, next, id);
   return absl::OkStatus();
 }
 
 absl::Status KeyQueue::Take(int server, const proto::KeyMessage& message, const Bytes& payload) {
   ++events_;
   ++received_[server];
-  if (!message.has_piece()) {
+  if (message.has_piece()) return TakePiece(server, message.piece(), payload);
+  if (!message.has_batch()) {
     --answers_owed_;
     last_answer_ = message;
     return absl::OkStatus();
   }
-  const Request& answer = message.piece();
-  const auto lane = lanes_.find({answer.key(), answer.piece()});
-  if (lane == lanes_.end() || !lane->second.is_in_flight)
+  absl::Status status;
+  const auto take = [&](const Request& answer, const Bytes& values) {
+    status = TakePiece(server, answer, values);
+    return status.ok();
+  };
+  if (!PieceBatch::ForEach(message.batch(), payload, take))
+    status.Update(Failure("server ", server, " sent fewer values than it announced"));
+  return status;
+}
+
+absl::Status KeyQueue::TakePiece(int server, const Request& answer, const Bytes& payload) {
+  const auto entry = lanes_.find(LaneId(answer.key(), answer.piece()));
+  if (entry == lanes_.end() || !entry->second.is_in_flight)
     return Failure("server ", server, " answered what was not asked");
-  if (!answer.has_shared_offset()) return Finish(lane->first, answer, payload);
-  lane->second.shared_values = SharedValues(connections_.MemoryOf(server), answer.shared_offset(),
-                                            lane->second.parts.front().second.value_bytes);
-  return Finish(lane->first, answer, lane->second.shared_values);
+  auto& [id, lane] = *entry;
+  if (!answer.has_shared_offset()) return Finish(id, lane, answer, payload);
+  lane.shared_values = SharedValues(connections_.MemoryOf(server), answer.shared_offset(),
+                                    lane.parts.front().second.value_bytes);
+  return Finish(id, lane, answer, lane.shared_values);
+}
+
+absl::Status KeyQueue::PumpIfDue() {
+  constexpr size_t kBytesWorthAMessage = 1 << 18;
+  return unpumped_bytes_ < kBytesWorthAMessage ? status_ : Pump();
 }
 
 absl::Status KeyQueue::Pump() {
+  unpumped_bytes_ = 0;
   status_.Update(connections_.Check());
   SendWhatMayGo();
   proto::Exchange message;
@@ -137,12 +184,11 @@ absl::Status KeyQueue::AwaitCondition(absl::FunctionRef<bool()> done,
 }
 
 absl::Status KeyQueue::Await(Handle handle) {
-  return AwaitCondition([&] { return IsDone(handle); }, [&] { return calls_[handle].what; });
+  return AwaitCondition([&] { return IsDone(handle); }, [&] { return WhatOf(handle); });
 }
 
 absl::Status KeyQueue::AwaitAll() {
-  return AwaitCondition([&] { return calls_.empty(); },
-                        [&] { return calls_.begin()->second.what; });
+  return AwaitCondition([&] { return calls_.empty(); }, [&] { return WhatOf(0); });
 }
 
 absl::StatusOr<proto::KeyMessage> KeyQueue::AskAll(const proto::KeyMessage& question,
@@ -158,7 +204,7 @@ absl::StatusOr<proto::KeyMessage> KeyQueue::AskAll(const proto::KeyMessage& ques
           return unsent_parts_ == 0 &&
                  std::ranges::none_of(calls_, [](const auto& call) { return call.second.reads; });
         },
-        [&] { return calls_.begin()->second.what; });
+        [&] { return WhatOf(0); });
     is_flushing_ = false;
     RETURN_IF_ERROR(flushed);
   }

@@ -5,8 +5,11 @@
 #include <map>
 #include <set>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "client/connections.h"
+#include "protocol/piece_batch.h"
 
 namespace lockstep {
 
@@ -31,10 +34,13 @@ class KeyQueue {
 
   // `connections` must outlive it.
   explicit KeyQueue(Connections& connections)
-      : connections_(connections), received_(connections.num_servers()) {}
+      : connections_(connections),
+        batches_(connections.num_servers()),
+        received_(connections.num_servers()) {}
 
   // Add its parts next, and then call End. `what` is for messages: "the key 'w'".
-  Handle Begin(std::string what, int priority);
+  // A `list` is a call without parts or `what`, begun just before its members. It ends with them.
+  Handle Begin(std::string what, int priority, Handle list = 0);
   void Add(Handle handle, Part part);
   void End(Handle handle);
   bool Knows(Handle handle) const { return handle > 0 && handle <= last_handle_; }
@@ -42,6 +48,8 @@ class KeyQueue {
 
   // Takes in what has arrived, and sends what may go.
   absl::Status Pump();
+  // Pumps only once the parts that were added since the last time are worth a message.
+  absl::Status PumpIfDue();
   absl::Status Await(Handle handle);
   absl::Status AwaitAll();
 
@@ -55,6 +63,7 @@ class KeyQueue {
     std::string what;
     int priority = 0;
     int64_t open_parts = 0;
+    Handle list = 0;
     bool reads = false;
   };
   using LaneId = std::pair<int, int>;  // Key and piece.
@@ -66,17 +75,22 @@ class KeyQueue {
 
   absl::Status AwaitCondition(absl::FunctionRef<bool()> done,
                               absl::FunctionRef<std::string()> what);
+  std::string WhatOf(Handle handle) const;
   void SendWhatMayGo();
-  absl::Status Finish(const LaneId& id, const Request& answer, const Bytes& values);
+  void Send(Part& part);
+  void SendBatch(int server);
+  absl::Status Finish(const LaneId& id, Lane& lane, const Request& answer, const Bytes& values);
   absl::Status Take(int server, const proto::KeyMessage& message, const Bytes& payload);
-  void MarkReady(const LaneId& id);
+  absl::Status TakePiece(int server, const Request& answer, const Bytes& payload);
 
   Connections& connections_;
   Handle last_handle_ = 0;
   std::map<Handle, Call> calls_;
-  std::map<LaneId, Lane> lanes_;
-  std::set<std::tuple<int64_t, Handle, LaneId>> ready_;  // By falling priority.
-  std::map<std::pair<int, int>, int> in_flight_;         // By key and server.
+  absl::node_hash_map<LaneId, Lane> lanes_;
+  std::set<std::tuple<int64_t, Handle, LaneId>> ready_;      // By falling priority.
+  absl::flat_hash_map<std::pair<int, int>, int> in_flight_;  // By key and server.
+  std::vector<PieceBatch> batches_;  // By server. Empty outside SendWhatMayGo.
+  size_t unpumped_bytes_ = 0;
   int64_t unsent_parts_ = 0;
   bool is_flushing_ = false;
   int answers_owed_ = 0;

@@ -58,6 +58,16 @@ cc_library(
 )
 
 cc_library(
+    name = "piece_batch",
+    hdrs = ["piece_batch.h"],
+    deps = [
+        "//base",
+        "//proto:keys",
+        "@conda//:abseil",
+    ],
+)
+
+cc_library(
     name = "outcome",
     hdrs = ["outcome.h"],
     deps = [

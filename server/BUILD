@@ -81,6 +81,7 @@ cc_binary(
         "//node:scheduler_link",
         "//node:sigterm",
         "//node:tensor_socket",
+        "//store:work_sharing",
         "@conda//:glog",
     ],
 )

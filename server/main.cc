@@ -13,6 +13,7 @@
 #include "node/tensor_socket.h"
 #include "server/services.h"
 #include "server/worker_port.h"
+#include "store/work_sharing.h"
 
 namespace lockstep {
 namespace {
@@ -136,6 +137,9 @@ class Driver {
 
 absl::StatusOr<int> RunServer(const NodeOptions& options) {
   FlushDenormalsOnThisThread();
+  // More would only wait for memory.
+  constexpr int kMostCores = 4;
+  WorkSharing sharing(std::min(UsableCores(), kMostCores) - 1);
   Network network(options.secret);
   ASSIGN_OR_RETURN(SchedulerLink link, SchedulerLink::Connect(network, options));
   return Driver(options, network, std::move(link)).Run();

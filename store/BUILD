@@ -5,11 +5,23 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "work_sharing",
+    srcs = ["work_sharing.cc"],
+    hdrs = ["work_sharing.h"],
+    deps = [
+        "//base",
+        "//base:host",
+        "@conda//:abseil",
+    ],
+)
+
+cc_library(
     name = "update",
     srcs = ["update.cc"],
     hdrs = ["update.h"],
     implementation_deps = ["@conda//:highway"],
     deps = [
+        ":work_sharing",
         "//base",
         "//protocol:plan",
     ],
@@ -56,5 +68,6 @@ cc_library(
     deps = [
         ":store",
         "//protocol:layout",
+        "//protocol:piece_batch",
     ],
 )

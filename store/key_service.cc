@@ -20,10 +20,23 @@ absl::StatusOr<std::unique_ptr<Service>> KeyService::Make(const proto::Setup& se
 }
 
 KeyMessage& KeyService::Send(int worker, Bytes payload) {
+  SendBatch(worker);
   ++workers_[worker].sent;
   workers_[worker].blocked.reset();
   return *effects.to_workers.emplace_back(worker, proto::Exchange(), std::move(payload))
               .message.mutable_keys();
+}
+
+void KeyService::SendBatch(int worker) {
+  if (workers_[worker].answers.empty()) return;
+  ++workers_[worker].sent;
+  ServerEffects::ToWorker& send = effects.to_workers.emplace_back(worker);
+  send.payload = workers_[worker].answers.MoveInto(*send.message.mutable_keys());
+}
+
+void KeyService::SendBatches() {
+  for (const int worker : with_answers_) SendBatch(worker);
+  with_answers_.clear();
 }
 
 void KeyService::OnControl(const proto::Control& message, const Bytes& /*payload*/,
@@ -35,6 +48,7 @@ void KeyService::OnControl(const proto::Control& message, const Bytes& /*payload
   }
   workers_[message.worker_left()].has_left = true;
   Reconsider();
+  SendBatches();
 }
 
 void KeyService::OnExchange(const Sender& from, const proto::Exchange& message,
@@ -53,9 +67,15 @@ void KeyService::OnExchange(const Sender& from, const proto::Exchange& message,
   } else if (body.has_blocked()) {
     if (body.blocked().received() == worker.sent) worker.blocked = body.blocked();
     ReportAnyStall();
+  } else if (body.has_batch()) {
+    const auto take = [&](const Request& request, const Bytes& values) {
+      return has_failed_ || OnPiece(from, request, values);
+    };
+    if (!PieceBatch::ForEach(body.batch(), payload, take)) ++dropped_messages_;
   } else if (!body.has_piece() || !OnPiece(from, body.piece(), payload)) {
     ++dropped_messages_;
   }
+  SendBatches();
 }
 
 absl::Status KeyService::Declare(int worker, const KeyMessage::Declare& declaration) {
@@ -188,7 +208,15 @@ void KeyService::Answer(int worker, Piece& piece, const Request& request) {
   if (request.wants_values())
     payload = store_.Deliver(piece.entry->Read(request.rows(), request.array(), /*previous=*/false),
                              request.shared(), answer);
-  *Send(worker, std::move(payload)).mutable_piece() = std::move(answer);
+  if (!PieceBatch::Suits(piece.entry->CountValues({}).value_or(0) * sizeof(float))) {
+    *Send(worker, std::move(payload)).mutable_piece() = std::move(answer);
+    return;
+  }
+  PieceBatch& batch = workers_[worker].answers;
+  if (batch.empty()) with_answers_.push_back(worker);
+  batch.Add(answer, payload);
+  workers_[worker].blocked.reset();
+  if (batch.is_full()) SendBatch(worker);
 }
 
 // An asynchronous round waits for nobody, so each push is a round of its own.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "protocol/key_layout.h"
+#include "protocol/piece_batch.h"
 #include "store/service.h"
 
 namespace lockstep {
@@ -49,6 +50,7 @@ class KeyService : public Service {
         unclaimed_rows;  // By key: rows whose push has more to come.
     bool has_left = false;
     bool is_at_barrier = false;
+    PieceBatch answers;  // They leave when the event in hand has been dealt with.
     int64_t sent = 0;
     std::optional<proto::KeyMessage::Blocked> blocked;
   };
@@ -65,11 +67,14 @@ class KeyService : public Service {
   void Reconsider();
   void RenewQuorum();
   void ReportAnyStall();
-  proto::KeyMessage& Send(int worker, Bytes payload = {});
+  proto::KeyMessage& Send(int worker, Bytes payload = {});  // Behind its batch.
+  void SendBatch(int worker);
+  void SendBatches();
 
   const int max_staleness_;
   std::map<std::string, Key> keys_;
   std::vector<Worker> workers_;
+  std::vector<int> with_answers_;
   std::shared_ptr<const Quorum> quorum_;
   int64_t most_staleness_ = 0;
 };

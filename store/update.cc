@@ -4,6 +4,7 @@
 #include <array>
 
 #include "protocol/tree.h"
+#include "store/work_sharing.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "store/update.cc"
@@ -131,7 +132,9 @@ HWY_EXPORT(SumAndUpdateVectors);
 
 bool SumAndUpdate(const Terms& terms, const UpdateRule& rule, const UpdateArrays& arrays,
                   Range range) {
-  return HWY_DYNAMIC_DISPATCH(SumAndUpdateVectors)(terms, rule, arrays, range);
+  return WorkSharing::Share(range, [&](Range stretch) {
+    return HWY_DYNAMIC_DISPATCH(SumAndUpdateVectors)(terms, rule, arrays, stretch);
+  });
 }
 
 }  // namespace lockstep

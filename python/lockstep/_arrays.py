@@ -1,8 +1,9 @@
 """Hands NumPy arrays and torch tensors to the library, without a copy where they are float32 and contiguous."""
 
+import ctypes
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from lockstep._library import UsageError
 
 Array = Any  # A NumPy array, a torch tensor, or anything that NumPy makes an array of.
+_FLOAT32 = np.dtype(np.float32)
+_NO_BYTES = ctypes.c_char * 0
 
 
 def is_tensor(value: object) -> bool:
@@ -18,7 +21,18 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def _is_ready(value: Array) -> bool:
+    return type(value) is np.ndarray and value.dtype is _FLOAT32 and value.flags.carray
+
+
+def address(array: NDArray[Any]) -> int:
+    """Lists have thousands of arrays, and the first way takes a third of the time."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array)) if array.flags.writeable else array.ctypes.data
+
+
 def to_read(value: Array) -> NDArray[np.float32]:
+    if _is_ready(value):
+        return value
     if is_tensor(value):
         if value.is_sparse or value.is_complex():
             raise UsageError("a tensor must be dense and real; push a table's rows with row_ids=")
@@ -38,22 +52,30 @@ def to_ids(value: Array) -> NDArray[np.int64]:
 
 @dataclass
 class Output:
-    """Where the library writes, and what then brings the values to the caller's array, if that is elsewhere."""
+    """Where the library writes, and what then brings the values to those of the caller's arrays that are elsewhere."""
 
-    array: NDArray[np.float32]
-    deliver: Callable[[], object] | None = None
+    arrays: list[NDArray[np.float32]] = field(default_factory=list)
+    deliveries: list[Callable[[], object]] = field(default_factory=list)
 
 
-def to_write(out: Array) -> Output:
+def to_write(outs: Iterable[Array]) -> Output:
+    output = Output()
+    output.arrays = [out if _is_ready(out) else _stand_in(out, output.deliveries) for out in outs]
+    return output
+
+
+def _stand_in(out: Array, deliveries: list[Callable[[], object]]) -> NDArray[np.float32]:
     if is_tensor(out):
         torch, target = sys.modules["torch"], out.detach()
         if target.device.type == "cpu" and target.dtype == torch.float32 and target.is_contiguous():
-            return Output(target.numpy())
+            return target.numpy()
         staged = torch.empty(target.shape, dtype=torch.float32, pin_memory=target.is_cuda)
-        return Output(staged.numpy(), lambda: target.copy_(staged))
+        deliveries.append(lambda: target.copy_(staged))
+        return staged.numpy()
     if not isinstance(out, np.ndarray) or not out.flags.writeable:
         raise UsageError("out must be a NumPy array that can be written, or a torch tensor")
-    if out.dtype == np.float32 and out.flags.c_contiguous and out.flags.aligned:
-        return Output(out)
+    if out.dtype == np.float32 and out.flags.carray:
+        return out
     array = np.empty(out.shape, np.float32)
-    return Output(array, lambda: np.copyto(out, array, casting="unsafe"))
+    deliveries.append(lambda: np.copyto(out, array, casting="unsafe"))
+    return array

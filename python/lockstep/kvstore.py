@@ -1,9 +1,11 @@
 """Push and pull, as MXNet's kvstore has them. docs/api.md is the reference."""
 
+import array
 import ctypes
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,9 +25,7 @@ _init_rows = function("init_rows", "pslldu")
 _set_optimizer = function("set_optimizer", "pp")
 _set_learning_rate = function("set_learning_rate", "pd")
 _set_compression = function("set_compression", "psd")
-_push = function("push", "psplip")
-_pull = function("pull", "psplip")
-_pushpull = function("pushpull", "pspplip")
+_pushpull_list = function("pushpull_list", "plppppip")
 _push_rows = function("push_rows", "psplplip")
 _pull_rows = function("pull_rows", "psplplip")
 _buffer = function("buffer", "pspp")
@@ -36,22 +36,35 @@ _barrier = function("barrier", "p")
 _save = function("save", "ps")
 _load = function("load", "ps")
 
+_KEY_TYPES = (str, int, np.integer)
 _SETTING_ALIASES = {"learning_rate": "lr", "mom": "momentum", "wd": "weight_decay", "eps": "epsilon"}
 
 
 def _name(key: Key) -> bytes:
-    if not isinstance(key, str | int | np.integer) or "\0" in str(key):
+    if not isinstance(key, _KEY_TYPES) or "\0" in (text := str(key)):
         raise UsageError(f"a key must be a string or an integer, not {key!r}")
-    return str(key).encode()
+    return text.encode()
 
 
-def _pairs(keys: Keys, *arrays: Any) -> list[tuple[Any, ...]]:
+def _listed(keys: Keys, each: Any) -> Sequence[Any]:
     """One key goes with one array, and a list of keys with a list of arrays."""
     if not isinstance(keys, list | tuple):
-        return [(keys, *arrays)]
-    if not all(isinstance(each, list | tuple) and len(each) == len(keys) for each in arrays):
+        return [each]
+    if not isinstance(each, list | tuple) or len(each) != len(keys):
         raise UsageError(f"a list of {len(keys)} keys needs a list of as many arrays")
-    return list(zip(keys, *arrays, strict=True))
+    return each
+
+
+def _words(numbers: Iterable[int]) -> bytes:
+    """A C array of pointers or sizes."""
+    return array.array("q", numbers).tobytes()
+
+
+@dataclass(frozen=True, slots=True)
+class _Declared:
+    name: bytes
+    name_address: int
+    shape: tuple[int, ...]
 
 
 class Handle:
@@ -85,18 +98,18 @@ class KVStore:
         self.num_workers: int = library().lockstep_num_workers(self._pointer)
         self.num_servers: int = library().lockstep_num_servers(self._pointer)
         self.type: str = library().lockstep_type(self._pointer).decode()
-        self._shapes: dict[bytes, tuple[int, ...]] = {}
+        self._declared: dict[str, _Declared] = {}
         self._outputs: dict[int, _arrays.Output] = {}  # The library may write to these at any call.
         self._is_open = True
         at_clean_exit(self.close)
 
     def init(self, key: Keys, value: Array) -> None:
         """Every worker initialises every key that it uses. Rank 0's value wins."""
-        for each, array in _pairs(key, value):
-            values = _arrays.to_read(array)
+        for each, given in zip(_listed(key, key), _listed(key, value), strict=True):
+            values = _arrays.to_read(given)
             shape = (ctypes.c_int64 * values.ndim)(*values.shape)
             _init(self._pointer, _name(each), shape, values.ndim, values.ctypes.data)
-            self._shapes[_name(each)] = values.shape
+            self._declare(each, values.shape)
 
     def broadcast(self, key: Keys, value: Array, out: Array = None, priority: int = 0) -> Array:
         """Initialises the key, and gives every worker rank 0's value."""
@@ -109,7 +122,7 @@ class KVStore:
             raise UsageError(f"a table's shape must be (rows, width), not {shape}")
         deviation = std if std is not None else float(seed is not None)
         _init_rows(self._pointer, _name(key), *shape, deviation, seed or 0)
-        self._shapes[_name(key)] = tuple(shape)
+        self._declare(key, tuple(shape))
 
     def set_optimizer(self, name: str, **settings: Any) -> None:
         """From now on a push is a gradient. Without an optimizer, a pull gives the sum of the round's pushes."""
@@ -138,16 +151,13 @@ class KVStore:
 
     def push(self, key: Keys, value: Array, priority: int = 0, *, row_ids: Array = None) -> Handle:
         """Returns once `value` has been read. The handle is done when the round is."""
+        if row_ids is None:
+            return self._transfer(key, _listed(key, value), None, priority)
         numbers = []
-        for each, array in _pairs(key, value):
-            values = _arrays.to_read(array)
-            if row_ids is None:
-                self._check_shape(each, values.shape)
-                numbers.append(self._start(_push, each, None, priority, values.ctypes.data, values.size))
-            else:
-                ids = _arrays.to_ids(row_ids)
-                arguments = (ids.ctypes.data, ids.size, values.ctypes.data, values.size)
-                numbers.append(self._start(_push_rows, each, None, priority, *arguments))
+        for each, given in zip(_listed(key, key), _listed(key, value), strict=True):
+            values, ids = _arrays.to_read(given), _arrays.to_ids(row_ids)
+            arguments = (_name(each), ids.ctypes.data, ids.size, values.ctypes.data, values.size)
+            numbers.append(self._start(_push_rows, None, *arguments, priority))
         return Handle(self, numbers)
 
     def pull(self, key: Keys, out: Array = None, priority: int = 0) -> Array:
@@ -157,12 +167,7 @@ class KVStore:
         return out
 
     def pull_async(self, key: Keys, out: Array, priority: int = 0) -> Handle:
-        numbers = []
-        for each, array in _pairs(key, out):
-            output = _arrays.to_write(array)
-            self._check_shape(each, output.array.shape)
-            numbers.append(self._start(_pull, each, output, priority, output.array.ctypes.data, output.array.size))
-        return Handle(self, numbers)
+        return self._transfer(key, None, _listed(key, out), priority)
 
     def pushpull(self, key: Keys, value: Array, out: Array = None, priority: int = 0) -> Array:
         """Both in one message. Without `out` the result replaces `value`, as in MXNet."""
@@ -170,32 +175,25 @@ class KVStore:
         return value if out is None else out
 
     def pushpull_async(self, key: Keys, value: Array, out: Array = None, priority: int = 0) -> Handle:
-        numbers = []
-        for each, array, target in _pairs(key, value, value if out is None else out):
-            values, output = _arrays.to_read(array), _arrays.to_write(target)
-            self._check_shape(each, values.shape)
-            self._check_shape(each, output.array.shape)
-            arguments = (values.ctypes.data, output.array.ctypes.data, values.size)
-            numbers.append(self._start(_pushpull, each, output, priority, *arguments))
-        return Handle(self, numbers)
+        return self._transfer(key, _listed(key, value), _listed(key, value if out is None else out), priority)
 
     def row_sparse_pull(self, key: Key, out: Array = None, priority: int = 0, *, row_ids: Array) -> Array:
         """The rows of a table, in the order asked: [len(row_ids), width]."""
         if out is None:
-            out = np.empty((*_arrays.to_ids(row_ids).shape, *self._shape(key)[1:]), np.float32)
+            out = np.empty((*_arrays.to_ids(row_ids).shape, *self._find(key).shape[1:]), np.float32)
         self.row_sparse_pull_async(key, out, priority, row_ids=row_ids).wait()
         return out
 
     def row_sparse_pull_async(self, key: Key, out: Array, priority: int = 0, *, row_ids: Array) -> Handle:
-        ids, output = _arrays.to_ids(row_ids), _arrays.to_write(out)
-        arguments = (ids.ctypes.data, ids.size, output.array.ctypes.data, output.array.size)
-        return Handle(self, [self._start(_pull_rows, key, output, priority, *arguments)])
+        ids, output = _arrays.to_ids(row_ids), _arrays.to_write([out])
+        arguments = (_name(key), ids.ctypes.data, ids.size, output.arrays[0].ctypes.data, output.arrays[0].size)
+        return Handle(self, [self._start(_pull_rows, output, *arguments, priority)])
 
     def buffer(self, key: Key) -> NDArray[np.float32]:
         """The key's own array for pushes, once the last push is done. Pushing it copies nothing."""
         values, count = ctypes.POINTER(ctypes.c_float)(), ctypes.c_int64()
         _buffer(self._pointer, _name(key), ctypes.byref(values), ctypes.byref(count))
-        return np.ctypeslib.as_array(values, (count.value,)).reshape(self._shape(key))
+        return np.ctypeslib.as_array(values, (count.value,)).reshape(self._find(key).shape)
 
     def wait_all(self) -> None:
         _wait_all(self._pointer)
@@ -222,33 +220,59 @@ class KVStore:
             _leave(self._pointer)
             self._deliver_all()
 
-    def _shape(self, key: Key) -> tuple[int, ...]:
-        if _name(key) not in self._shapes:
-            raise UsageError(f"the key {str(key)!r} has not been initialised")
-        return self._shapes[_name(key)]
+    def _declare(self, key: Key, shape: tuple[int, ...]) -> None:
+        name = _name(key)
+        self._declared[str(key)] = _Declared(name, np.frombuffer(name, np.uint8).ctypes.data, shape)
 
-    def _check_shape(self, key: Key, shape: tuple[int, ...]) -> None:
-        if shape != self._shape(key):
-            raise UsageError(f"the key {str(key)!r} has the shape {self._shape(key)}, but the array has {shape}")
+    def _find(self, key: Key) -> _Declared:
+        found = self._declared.get(str(key)) if isinstance(key, _KEY_TYPES) else None
+        if found is None:
+            raise UsageError(f"the key {_name(key).decode()!r} has not been initialised")
+        return found
 
     def _new(self, key: Any) -> Array:
         if isinstance(key, list | tuple):
             return [self._new(each) for each in key]
-        return np.empty(self._shape(key), np.float32)
+        return np.empty(self._find(key).shape, np.float32)
 
-    def _start(
-        self, call: Callable[..., None], key: Key, output: _arrays.Output | None, priority: int, *arguments: int
-    ) -> int:
+    def _transfer(
+        self, keys: Keys, values: Sequence[Array] | None, outs: Sequence[Array] | None, priority: int
+    ) -> Handle:
+        """Pushes `values` and pulls into `outs`, in one call for all keys."""
+        read = None if values is None else list(map(_arrays.to_read, values))
+        output = None if outs is None else _arrays.to_write(outs)
+        declared = list(map(self._find, _listed(keys, keys)))
+
+        def addresses(arrays: list[NDArray[np.float32]]) -> bytes:
+            for key, each in zip(declared, arrays, strict=True):
+                if each.shape != key.shape:
+                    name = key.name.decode()
+                    raise UsageError(f"the key {name!r} has the shape {key.shape}, but the array has {each.shape}")
+            return _words(map(_arrays.address, arrays))
+
+        sources = None if read is None else addresses(read)
+        targets = None if output is None else addresses(output.arrays)
+        names = _words([key.name_address for key in declared])
+        counts = _words([each.size for each in (read or [] if output is None else output.arrays)])
+        number = self._start(_pushpull_list, output, len(declared), names, sources, targets, counts, priority)
+        return Handle(self, [number])
+
+    def _start(self, call: Callable[..., None], output: _arrays.Output | None, *arguments: object) -> int:
         number = ctypes.c_int64()
-        call(self._pointer, _name(key), *arguments, priority, ctypes.byref(number))
-        if output is not None:
-            self._outputs[number.value] = output
+        try:
+            call(self._pointer, *arguments, ctypes.byref(number))
+        except BaseException:
+            if output is not None:  # An interrupted list may write to some of its arrays, and never to the others.
+                output.deliveries.clear()
+            raise
+        finally:
+            if output is not None and number.value != 0:
+                self._outputs[number.value] = output
         return number.value
 
     def _deliver(self, number: int) -> None:
-        output = self._outputs.pop(number, None)
-        if output is not None and output.deliver is not None:
-            output.deliver()
+        for delivery in self._outputs.pop(number, _arrays.Output()).deliveries:
+            delivery()
 
     def _deliver_all(self) -> None:
         for number in list(self._outputs):

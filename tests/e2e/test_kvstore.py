@@ -52,6 +52,66 @@ def test_a_round_sums_the_pushes_of_keys_in_any_order(run, transport):
     assert run(body, "-n", 3, "-s", 2, f"--transport={transport}").log.count("checked 3 2 True") == 3
 
 
+@pytest.mark.parametrize("flags", [["--transport=auto"], ["--transport=tcp"], ["--transport=tcp", "--gc_type=fp16"]])
+def test_long_lists_of_small_keys_meet_single_calls_in_any_order(run, flags):
+    body = """
+        sizes = [300_000 if key == 400 else 1024 if key < 300 else 1025 if key % 97 == 0 else 1 + key % 40 for key in range(900)]
+        keys = list(range(len(sizes)))
+        ramps = [(np.arange(size, dtype=np.float32) + key) % 61 for key, size in enumerate(sizes)]
+        kv.init(keys, ramps)
+        for ramp in ramps[::3]:
+            ramp.flags.writeable = False
+        outs = [np.empty(size, [np.float32, np.float64][key % 2]) for key, size in enumerate(sizes)]
+        for round in (1, 2):
+            values = ramps if rank + round == 1 else [ramp * (rank + round) for ramp in ramps]
+            if rank == 0:
+                kv.pushpull(keys, values, out=outs)
+            elif rank == 1:
+                kv.push(keys[::-1], values[::-1])
+                kv.pull(keys, out=outs)
+            else:
+                for handle in [kv.pushpull_async(*each, priority=each[0] % 3) for each in zip(keys, values, outs)]:
+                    handle.wait()
+            for ramp, out in zip(ramps, outs):
+                assert_array_equal(out, ramp * (3 + 3 * round))
+        kv.init_rows("table", (2, 2))
+        for last, value in [("missing", ramps[1]), (1, ramps[2]), ("table", np.ones((2, 2)))]:
+            try:
+                kv.push([0, last], [ramps[0], value])
+            except lockstep.UsageError:
+                print("refused")
+        assert_array_equal(kv.pull(0), 9 * ramps[0])
+        kv.push([5, 5], [ramps[5], 2 * ramps[5]])
+        assert_array_equal(kv.pull([5, 5]), [6 * ramps[5]] * 2)
+        assert kv.pushpull_async([], []).done()
+    """
+    assert run(body, "-n", 3, "-s", 2, *flags).log.count("refused") == 9
+
+
+def test_an_interrupted_list_keeps_its_arrays_and_what_it_has_begun(run):
+    body = """
+        import signal, threading, weakref
+        kv.init(["a", "b"], [0, 0])
+        if rank == 0:
+            while not os.path.exists("interrupted"):
+                time.sleep(0.01)
+            assert kv.pushpull(["a", "b"], [1, 1], out=[np.empty(()), np.empty(())]) == [3, 2]
+        else:
+            kv.push("b", 1)
+            outs = [np.zeros((), np.float32), np.full((), 7.0)]
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                kv.pushpull(["a", "b"], [2, 5], out=outs)
+            except KeyboardInterrupt:
+                open("interrupted", "w").close()
+            first = weakref.ref(outs.pop(0))
+            held = first()
+            kv.wait_all()
+            print("after the interruption", held, outs[0], kv.pull("b"))
+    """
+    assert "after the interruption 3.0 7.0 2.0" in run(body, "-n", 2).log
+
+
 def test_optimizers_follow_pytorch_and_survive_save_and_load(run, launch):
     body = """
         import torch
@@ -145,6 +205,10 @@ def test_uneven_loops_finish(run, transport):
         (
             'kv.init(["a", "b"], [0, 0]); kv.pushpull("ab"[rank], np.ones(()))',
             ["worker 0 waits for the key 'a' and worker 1 waits for the key 'b'"],
+        ),
+        (
+            'kv.init(list("abc"), [0, 0, 0]); kv.pushpull(["a", "bc"[rank]], [np.ones(())] * 2)',
+            ["worker 0 waits for the key 'b' and worker 1 waits for the key 'c'"],
         ),
         (
             'kv.init("w", 0) if rank else kv.barrier()',

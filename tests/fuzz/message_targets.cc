@@ -181,6 +181,7 @@ std::vector<FuzzTarget> MessageTargets() {
             {32, "piece { action: SET array: 1 }"},
             {32, "piece { wants_values: true optimizer { kind: adam } }"},
             {8, "piece { key: 1 rows: [8, 0] optimizer { momentum: 1 } }"},
+            {32, "batch { pieces { action: PULL } pieces { } payload_bytes: [0, 64] }"},
             {1, "barrier: 0"},
             {0, "piece { action: PULL key: 1 rows: 3 wants_values: true }"},
             {0, "blocked { received: 6 }"}})},

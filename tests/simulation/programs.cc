@@ -430,7 +430,7 @@ class KeyProgram {
       process_.Compute();
       const char* key = workload_.deadlocks && client_->rank() == 1 ? "w" : "sum";
       const std::vector<float> values(size_, client_->rank() + round);
-      RETURN_IF_ERROR(Finish(client_->Start(key, {values, /*pulls=*/true, out})));
+      RETURN_IF_ERROR(Finish(client_->Start({key, values, /*pulls=*/true, out})));
       int expected = 0;
       for (int rank = 0; rank < client_->setup().num_workers(); ++rank)
         expected += round < RoundsOf(rank) ? rank + round : 0;
@@ -448,14 +448,14 @@ class KeyProgram {
     std::vector<float> rows(kRows.size() * kWidth, 1);
     for (int round = 0; round < RoundsOf(client_->rank()); ++round) {
       process_.Compute();
-      RETURN_IF_ERROR(client_->Start("w", {values}).status());
+      RETURN_IF_ERROR(client_->Start({"w", values}).status());
       RETURN_IF_ERROR(client_->PushRows("table", kRows, rows, 0).status());
     }
     RETURN_IF_ERROR(client_->Barrier().status());
     float moved = 0;
     for (int rank = 0; rank < client_->setup().num_workers(); ++rank)
       moved += RoundsOf(rank) / 2.0F;
-    RETURN_IF_ERROR(Finish(client_->Start("w", {{}, /*pulls=*/true, values})));
+    RETURN_IF_ERROR(Finish(client_->Start({"w", {}, /*pulls=*/true, values})));
     RETURN_IF_ERROR(Expect(values, 8 - moved));
     RETURN_IF_ERROR(Finish(client_->PullRows("table", kRows, rows, 0)));
     return Expect(rows, -moved);

@@ -4,6 +4,7 @@ unit_test(
     name = "store",
     deps = [
         "//store",
+        "//store:work_sharing",
         "@conda//:highway",
     ],
 )

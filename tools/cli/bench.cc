@@ -67,7 +67,7 @@ absl::Status RunRounds() {
   for (int round = -kWarmUpRounds; round < Rounds(); ++round) {
     const absl::Time start = MonotonicNow();
     ASSIGN_OR_RETURN(const KeyClient::Handle handle,
-                     client.Start("w", {gradient, /*pulls=*/true, out}));
+                     client.Start({"w", gradient, /*pulls=*/true, out}));
     RETURN_IF_ERROR(client.queue().Await(handle));
     if (round >= 0) times.push_back(absl::ToDoubleMilliseconds(MonotonicNow() - start));
   }

@@ -79,6 +79,13 @@ lockstep_status lockstep_pull(lockstep_store* store, const char* key, float* out
                               int priority, lockstep_handle* handle);
 lockstep_status lockstep_pushpull(lockstep_store* store, const char* key, const float* values,
                                   float* out, int64_t count, int priority, lockstep_handle* handle);
+/* The same for each key in turn, and much faster for many small ones. With null `values` it only
+ * pulls, and with null `outs` it only pushes. If it is interrupted, the handle stands for the keys
+ * that it has begun. */
+lockstep_status lockstep_pushpull_list(lockstep_store* store, int64_t num_keys,
+                                       const char* const* keys, const float* const* values,
+                                       float* const* outs, const int64_t* counts, int priority,
+                                       lockstep_handle* handle);
 lockstep_status lockstep_push_rows(lockstep_store* store, const char* key, const int64_t* row_ids,
                                    int64_t num_rows, const float* values, int64_t count,
                                    int priority, lockstep_handle* handle);
