@@ -67,9 +67,7 @@ absl::StatusOr<DevicePtr> Executor::Allocate(int64_t values) {
 }
 
 absl::Status Executor::AllocateAll() {
-  for (const int64_t values : plan_.buffer_values) {
-    ASSIGN_OR_RETURN(buffers_.emplace_back(), Allocate(values * piece_samples_));
-  }
+  ASSIGN_OR_RETURN(buffers_, Allocate(plan_.total_values * piece_samples_));
   values_.resize(graph_.values.size());
   for (const Node& node : graph_.nodes) {
     Pass& pass = passes_.emplace_back(&device_.kernels());

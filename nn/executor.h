@@ -84,7 +84,7 @@ class Executor {
   Pass& PlaceValues(size_t node);
   void PlaceSums(const Node& node, DevicePtr sums, Pass& pass) const;
   DevicePtr BufferAt(int buffer) const {
-    return buffer == MemoryPlan::kNone ? DevicePtr() : buffers_[buffer];
+    return buffer == MemoryPlan::kNone ? DevicePtr() : buffers_ + plan_.buffers[buffer].begin * piece_samples_;
   }
 
   const Graph graph_;
@@ -93,7 +93,7 @@ class Executor {
   const MemoryPlan plan_;
   const int64_t piece_samples_;
   std::vector<DeviceBuffer> allocations_;
-  std::vector<DevicePtr> buffers_;
+  DevicePtr buffers_;
   std::vector<DevicePtr> values_;
   std::vector<Lookup> lookups_;
   std::vector<int> node_lookups_;   // For each node, or -1.

@@ -9,32 +9,40 @@ namespace {
 
 constexpr int kNone = MemoryPlan::kNone;
 
+// Cuts buffers from one array. Neighbours that are given back join up again.
 class BufferPool {
  public:
-  explicit BufferPool(std::vector<int64_t>& sizes) : sizes_(sizes) {}
+  explicit BufferPool(MemoryPlan& plan) : plan_(plan) {}
 
-  // The smallest free buffer that is large enough, or else the largest, grown.
+  // From the smallest gap that is large enough, or else from the end.
   int Take(int64_t values) {
-    if (free_.empty()) return TakeNew(values);
-    auto entry = free_.lower_bound(values);
-    if (entry == free_.end()) --entry;
-    const int buffer = free_.extract(entry).mapped();
-    sizes_[buffer] = std::max(sizes_[buffer], values);
-    return buffer;
-  }
-
-  int TakeNew(int64_t values) {
-    sizes_.push_back(values);
-    return static_cast<int>(sizes_.size()) - 1;
+    const int64_t size = RoundUp(values, kArrayAlignValues);
+    auto best = gaps_.begin();
+    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
+      if (best->second < size || (gap->second >= size && gap->second < best->second)) best = gap;
+    }
+    const auto [begin, room] = *best;
+    gaps_.erase(best);
+    if (room > size) gaps_[begin + size] = room - size;
+    plan_.total_values = std::max(plan_.total_values, begin + size);
+    plan_.buffers.push_back({begin, begin + size});
+    return static_cast<int>(plan_.buffers.size()) - 1;
   }
 
   void Give(int buffer) {
-    if (buffer != kNone) free_.emplace(sizes_[buffer], buffer);
+    if (buffer == kNone) return;
+    Range gap = plan_.buffers[buffer];
+    if (const auto after = gaps_.extract(gap.end)) gap.end += after.mapped();
+    if (auto before = gaps_.lower_bound(gap.begin); before != gaps_.begin()) {
+      --before;
+      if (before->first + before->second == gap.begin) gap.begin = before->first;
+    }
+    gaps_[gap.begin] = gap.size();
   }
 
  private:
-  std::vector<int64_t>& sizes_;
-  std::multimap<int64_t, int> free_;
+  MemoryPlan& plan_;
+  std::map<int64_t, int64_t> gaps_ = {{0, INT64_MAX}};  // Sizes, by where they begin.
 };
 
 // The values that a node's backward pass reads.
@@ -53,7 +61,7 @@ class Planner {
       : graph_(graph),
         training_(training),
         plan_(plan),
-        pool_(plan.buffer_values),
+        pool_(plan),
         redone_by_(graph.values.size(), kNone),
         is_kept_(graph.values.size()),
         held_(graph.values.size(), kNone),
@@ -73,10 +81,8 @@ class Planner {
       in_place_.push_back(traits.works_in_place && overwritable[node.inputs[0]] &&
                           readers[node.inputs[0]] == 1);
       for (const int id : node.outputs) {
-        const int64_t size = graph_.values[id].size();
-        plan_.value_buffers[id] = held_[id] = in_place_.back() ? LetGo(node.inputs[0])
-                                              : is_kept_[id]   ? pool_.TakeNew(size)
-                                                               : pool_.Take(size);
+        plan_.value_buffers[id] = held_[id] =
+            in_place_.back() ? LetGo(node.inputs[0]) : pool_.Take(graph_.values[id].size());
         overwritable[id] = !traits.backward_reads_output;
       }
       if (node.outputs.empty()) continue;

@@ -28,7 +28,9 @@ struct MemoryPlan {
     std::vector<int> add_to;
   };
 
-  std::vector<int64_t> buffer_values;  // For one sample.
+  // For one sample. Buffers that are never in use together may overlap.
+  int64_t total_values = 0;
+  std::vector<Range> buffers;
   // In the forward pass. kNone for the graph's inputs, which the caller holds.
   std::vector<int> value_buffers;
   std::vector<NodePlan> nodes;
