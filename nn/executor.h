@@ -84,7 +84,8 @@ class Executor {
   Pass& PlaceValues(size_t node);
   void PlaceSums(const Node& node, DevicePtr sums, Pass& pass) const;
   DevicePtr BufferAt(int buffer) const {
-    return buffer == MemoryPlan::kNone ? DevicePtr() : buffers_ + plan_.buffers[buffer].begin * piece_samples_;
+    return buffer == MemoryPlan::kNone ? DevicePtr()
+                                       : buffers_ + plan_.buffers[buffer].begin * piece_samples_;
   }
 
   const Graph graph_;

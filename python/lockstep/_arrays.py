@@ -26,8 +26,11 @@ def _is_ready(value: Array) -> bool:
 
 
 def address(array: NDArray[Any]) -> int:
-    """Lists have thousands of arrays, and the first way takes a third of the time."""
-    return ctypes.addressof(_NO_BYTES.from_buffer(array)) if array.flags.writeable else array.ctypes.data
+    """Lists have thousands of arrays, and the first way is quicker. It refuses those that may only be read."""
+    try:
+        return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    except TypeError:
+        return array.ctypes.data
 
 
 def to_read(value: Array) -> NDArray[np.float32]:

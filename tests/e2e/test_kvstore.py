@@ -309,6 +309,9 @@ def test_alone_with_mistakes_as_exceptions(imports, tmp_path):
         kv.set_optimizer("sgd", learning_rate=0.5)
         out = torch.empty(3, 2, dtype=torch.float64).T
         assert kv.pushpull("w", torch.ones(2, 3), out=out).tolist() == [[0.5] * 3] * 2
+        kv.init("row", np.zeros((1, 3)))
+        row, _ = np.broadcast_arrays(np.ones(3, np.float32), np.ones((1, 3)))
+        assert kv.pushpull("row", row, out=np.empty((1, 3))).tolist() == [[-0.5] * 3]
         kv.barrier()
         for call, words in [
             (lambda: kv.push("v", out), "'v' has not been initialised"),
