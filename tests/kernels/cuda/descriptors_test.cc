@@ -34,6 +34,7 @@ std::pair<Ints, Ints> Read(const TensorDescriptor& tensor) {
 class Describer : public HostDevice, private DeferredKernels {
  public:
   Kernels& kernels() override { return *this; }
+  bool RedoesNormalizations() const override { return false; }
   absl::Status Synchronize(Event /*event*/) override { return errors_.status(); }
 
   int described = 0;
