@@ -55,7 +55,8 @@ def test_a_round_sums_the_pushes_of_keys_in_any_order(run, transport):
 @pytest.mark.parametrize("flags", [["--transport=auto"], ["--transport=tcp"], ["--transport=tcp", "--gc_type=fp16"]])
 def test_long_lists_of_small_keys_meet_single_calls_in_any_order(run, flags):
     body = """
-        sizes = [300_000 if key == 400 else 1024 if key < 300 else 1025 if key % 97 == 0 else 1 + key % 40 for key in range(900)]
+        sizes = [1024] * 300 + [1025 if key % 97 == 0 else 1 + key % 40 for key in range(600)]
+        sizes[400] = 300_000
         keys = list(range(len(sizes)))
         ramps = [(np.arange(size, dtype=np.float32) + key) % 61 for key, size in enumerate(sizes)]
         kv.init(keys, ramps)

@@ -1,11 +1,11 @@
 #include "store/work_sharing.h"
 
-#include <gtest/gtest.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <vector>
+
+#include "tests/support/status.h"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,6 @@
 
 #include "kernels/cpu/cpu.h"
 
-#include <gtest/gtest.h>
 #include <hwy/targets.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 #include "kernels/cpu/direct_conv.h"
 #include "kernels/cpu/winograd.h"
 #include "kernels/reference/reference.h"
+#include "tests/support/status.h"
 
 namespace lockstep {
 namespace {
