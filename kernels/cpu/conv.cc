@@ -47,11 +47,11 @@ struct ConvDescriptions {
 };
 
 // Returns false, and does nothing, if oneDNN is the better choice.
-bool RunOwn(const Correlation& conv, DevicePtr x, DevicePtr weights, DevicePtr bias, DevicePtr y,
-            Scratch& scratch) {
-  const auto kernel = SuitsWinograd(conv.spec)     ? WinogradConv
-                      : SuitsDirectConv(conv.spec) ? DirectConv
-                                                   : nullptr;
+bool RunOwn(const Correlation& conv, bool may_tile, DevicePtr x, DevicePtr weights, DevicePtr bias,
+            DevicePtr y, Scratch& scratch) {
+  const auto kernel = may_tile && SuitsWinograd(conv.spec) ? WinogradConv
+                      : SuitsDirectConv(conv.spec)         ? DirectConv
+                                                           : nullptr;
   if (kernel != nullptr) kernel(conv, x.as(), weights.as(), bias.as(), y.as(), scratch);
   return kernel != nullptr;
 }
@@ -66,7 +66,11 @@ void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, Devi
                      bias ? 1 : 0, y);
     return;
   }
-  if (RunOwn(Correlation::Forward(spec), x, weights, bias, y, scratch_)) return;
+  // Winograd's method rounds more, and forward that opens or shuts a ReLU whose input is near 0.
+  // Only wide layers gain enough to be worth it.
+  constexpr int64_t kFewestTiledChannels = 32;
+  const bool may_tile = spec.in_channels >= kFewestTiledChannels;
+  if (RunOwn(Correlation::Forward(spec), may_tile, x, weights, bias, y, scratch_)) return;
   const auto make = [&]() -> OneDnn::Recipe {
     const ConvDescriptions conv(spec, static_cast<bool>(bias));
     return {conv.Forward(onednn_), DNNL_ARG_WEIGHTS, conv.plain_weights};
@@ -83,7 +87,7 @@ void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr 
     return;
   }
   if (spec.window.stride == kOnes &&
-      RunOwn(Correlation::BackwardData(spec), dy, weights, {}, dx, scratch_))
+      RunOwn(Correlation::BackwardData(spec), /*may_tile=*/true, dy, weights, {}, dx, scratch_))
     return;
   const auto make = [&]() -> OneDnn::Recipe {
     const ConvDescriptions conv(spec, false);
