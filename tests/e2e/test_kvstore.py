@@ -76,7 +76,7 @@ def test_long_lists_of_small_keys_meet_single_calls_in_any_order(run, flags):
             for ramp, out in zip(ramps, outs):
                 assert_array_equal(out, ramp * (3 + 3 * round))
         kv.init_rows("table", (2, 2))
-        for last, value in [("missing", ramps[1]), (1, ramps[2]), ("table", np.ones((2, 2)))]:
+        for last, value in [("missing", ramps[1]), (1, ramps[400]), ("table", np.ones((2, 2)))]:
             try:
                 kv.push([0, last], [ramps[0], value])
             except lockstep.UsageError:
@@ -225,7 +225,7 @@ def test_uneven_loops_finish(run, transport):
         ),
         ('kv.init("w", 0); rank and os.kill(os.getpid(), 9); kv.pushpull("w", np.ones(()))', ["worker 1", "SIGKILL"]),
     ],
-    ids=["shapes", "keys", "init", "nan", "crash", "kill"],
+    ids=["shapes", "keys", "lists", "init", "nan", "crash", "kill"],
 )
 def test_what_cannot_go_on_is_an_error_that_names_both_sides(run, body, words):
     job = run(body, "-n", 2, "-s", 2, expect=1)

@@ -8,17 +8,27 @@ import pytest
 import torch
 from models import LeNet
 from support import oracle
-from support.jobs import not_under_sanitizers
+from support.jobs import ROOT, not_under_sanitizers
 from support.system import require_packages
 from torch.nn import functional as F
 
 
+class SmoothLeNet(LeNet):
+    def forward(self, x):
+        for conv in (self.conv1, self.conv2, self.conv3):
+            x = F.avg_pool2d(conv(x).tanh(), 2)
+        return self.fc(x.flatten(1))
+
+
 @pytest.fixture
 def lenet(tmp_path):
-    model = LeNet()
+    """Without ReLUs and maxima. A run has millions, and some lie too near their kink for float32 to know the side."""
+    model = SmoothLeNet()
+    text = (ROOT / "nn" / "models" / "lenet.model").read_text()
+    (tmp_path / "smooth.model").write_text(text.replace("relu", "tanh").replace("max_pool", "average_pool"))
     arrays = oracle.save_images(tmp_path / "train.npz", 100)
     flags = [oracle.save_start(model, tmp_path / "start.safetensors"), "--data_train=train.npz", "--shuffle=false"]
-    return model, arrays, flags
+    return model, arrays, [*flags, "--model=smooth.model"]
 
 
 @pytest.mark.parametrize("batch", [30, 49, 256], ids=["last step of 10", "last step of 2", "one short step"])
@@ -53,8 +63,7 @@ OPTIMIZERS = {
         ["--lr=0.05", "--mom=0.8", "--wd=0.01"],
         lambda p: torch.optim.SGD(p, 0.05, 0.8, weight_decay=0.01, nesterov=True),
     ),
-    # Where a gradient is near 0, a smaller epsilon turns its rounding into a whole step. With a beta1 of 0.8, two
-    # values of a pooling window come within 1e-8 of each other, and processors then differ on which is the larger.
+    # Where a gradient is near 0, a smaller epsilon turns its rounding into a whole step.
     "adam": (
         ["--epsilon=1e-4", "--wd=0.01", "--beta1=0.85"],
         lambda p: torch.optim.Adam(p, 1e-3, (0.85, 0.999), 1e-4, 0.01),
