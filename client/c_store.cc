@@ -183,7 +183,7 @@ lockstep_status lockstep_pushpull_list(lockstep_store* store, int64_t num_keys,
   return With(store, "", [&](KeyClient& client) -> absl::Status {
     const bool pushes = values != nullptr;
     const bool pulls = outs != nullptr;
-    RETURN_IF_ERROR(CheckArray(keys, num_keys));
+    RETURN_IF_ERROR(CheckArray(static_cast<const void*>(keys), num_keys));
     RETURN_IF_ERROR(CheckArray(counts, num_keys));
     if (num_keys > 0 && !pushes && !pulls) return BadInput("a list needs values, outs or both");
     std::vector<KeyClient::Transfer> transfers(num_keys);

@@ -50,14 +50,14 @@ void WorkSharing::Help() {
   FlushDenormalsOnThisThread();
   std::unique_lock lock(mutex_);
   while (!is_ending_) {
-    has_work_.wait(lock, [&] { return is_ending_ || untaken_.size() > 0; });
+    has_work_.wait(lock, [&] { return is_ending_ || !untaken_.empty(); });
     TakeStretches(lock);
     has_finished_.notify_one();
   }
 }
 
 void WorkSharing::TakeStretches(std::unique_lock<std::mutex>& lock) {
-  while (untaken_.size() > 0) {
+  while (!untaken_.empty()) {
     const Range stretch = {untaken_.begin, std::min(untaken_.begin + kStretchValues, untaken_.end)};
     const absl::FunctionRef<bool(Range)> work = *work_;
     untaken_.begin = stretch.end;
