@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -155,8 +156,26 @@ bool IsHeader(const Row& row, const Row& next) {
           }));
 }
 
+// Whether `row`, between the values and a row of names, gives their units.
+bool HoldsUnits(const Row& row, const Row& above, size_t width, std::string_view label) {
+  const auto tells_apart = [width](const Row& names) {
+    std::set<std::string_view> distinct(names.cells.begin() + 1, names.cells.end());
+    return !distinct.contains("") && distinct.insert(names.cells[0]).second &&
+           distinct.size() >= width;
+  };
+  const auto is_bracketed = [](const std::string& cell) {
+    return cell.empty() || cell[0] == '(' || cell[0] == '[';
+  };
+  const auto has_label = [label](const Row& names) {
+    return std::ranges::count(names.cells, label) > 0;
+  };
+  return width > 1 && above.numbers == 0 && above.line + 1 == row.line && tells_apart(above) &&
+         (!tells_apart(row) || std::ranges::all_of(row.cells, is_bracketed) ||
+          (has_label(above) && !has_label(row)));
+}
+
 // Whatever stands above the header, or above the first row of values, is a title.
-void FindStart(const Preview& preview, CsvTable& table) {
+void FindStart(const Preview& preview, std::string_view label, CsvTable& table) {
   const auto& rows = preview.rows;
   auto first = std::ranges::find_if(rows, [&](const Row& row) {
     return row.numbers > 0 && row.cells.size() >= std::min<size_t>(2, preview.width);
@@ -169,7 +188,9 @@ void FindStart(const Preview& preview, CsvTable& table) {
     first = wide_words + 1;
   if (first == rows.end()) return;
   const Row* header = nullptr;
-  if (first != rows.begin() && (first - 1)->cells.size() >= preview.width) {
+  if (first - rows.begin() >= 2 && HoldsUnits(first[-1], first[-2], preview.width, label)) {
+    header = &first[-2];
+  } else if (first != rows.begin() && (first - 1)->cells.size() >= preview.width) {
     header = &*(first - 1);
   } else if (first + 1 != rows.end() && IsHeader(*first, *(first + 1))) {
     header = &*first++;
@@ -252,7 +273,7 @@ absl::StatusOr<CsvTable> CsvTable::Survey(const std::string& path, const proto::
   RETURN_IF_ERROR(preview.status());
   RETURN_IF_ERROR(preview->status);
   CsvTable table = {.path = path, .separator = preview->separator};
-  FindStart(*preview, table);
+  FindStart(*preview, job.label_column().empty() ? "label" : job.label_column(), table);
   if (table.columns.empty()) {
     if (preview->rows.size() <= 2) return table;  // At most a title and a header: an empty shard.
     return BadInput(path, " has no rows of numbers; if it is a workbook, save it as CSV");

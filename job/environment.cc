@@ -101,6 +101,11 @@ absl::StatusOr<NodeOptions> ReadNodeOptions(std::string_view role) {
   if (is_scheduler) {
     ASSIGN_OR_RETURN(options.num_workers, Number("DMLC_NUM_WORKER", 1, kMaxNodes));
     ASSIGN_OR_RETURN(options.num_servers, Number("DMLC_NUM_SERVER", 1, kMaxNodes));
+    if (!Variable("LOCKSTEP_WEIGHTS_PORT").empty()) {
+      ASSIGN_OR_RETURN(options.weights_port, Number("LOCKSTEP_WEIGHTS_PORT", 1, 65535));
+      if (options.weights_port == options.scheduler_port)
+        return BadInput("LOCKSTEP_WEIGHTS_PORT must differ from DMLC_PS_ROOT_PORT");
+    }
   } else if (!Variable(rank).empty()) {
     ASSIGN_OR_RETURN(options.rank, Number(rank, 0, kMaxNodes - 1));
   }

@@ -18,6 +18,7 @@ struct NodeOptions {
   int num_servers = 0;         // DMLC_NUM_SERVER; the scheduler only
   std::string scheduler_host;  // DMLC_PS_ROOT_URI
   int scheduler_port = 0;      // DMLC_PS_ROOT_PORT; 0 lets the scheduler's system choose
+  int weights_port = 0;        // LOCKSTEP_WEIGHTS_PORT; likewise, and the scheduler only
   std::optional<int> rank;     // DMLC_WORKER_ID or DMLC_SERVER_ID
   std::string node_host;       // DMLC_NODE_HOST
   std::string interface;       // DMLC_INTERFACE

@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/text.h"
 #include "nn/expansion.h"
@@ -38,11 +39,26 @@ std::string Reworded(std::string_view message) {
   return absl::StrCat("unknown field ", Quoted(typed), Suggestion(typed, fields));
 }
 
+// For protobuf's `Unknown enumeration value of "v" for field "f".`, the values that there are.
+std::string WithChoices(std::string_view message) {
+  const std::vector<std::string_view> parts = absl::StrSplit(message, '"');
+  if (parts.size() != 5 || !parts[0].starts_with("Unknown enumeration value"))
+    return Reworded(message);
+  std::vector<std::string> choices;
+  for (const auto* type :
+       {proto::Model::Score::Type_descriptor(), proto::Layer::Upsample::Mode_descriptor(),
+        proto::Layer::ConvLstm::Activation_descriptor()}) {
+    if (!absl::EqualsIgnoreCase(type->name(), parts[3])) continue;
+    for (int i = 0; i < type->value_count(); ++i) choices.emplace_back(type->value(i)->name());
+  }
+  return absl::StrCat("unknown ", parts[3], " ", Quoted(parts[1]), Suggestion(parts[1], choices));
+}
+
 class FirstError : public google::protobuf::io::ErrorCollector {
  public:
   void RecordError(int line, google::protobuf::io::ColumnNumber /*column*/,
                    std::string_view message) override {
-    status.Update(BadInput("line ", line + 1, ": ", Reworded(message).substr(0, 400)));
+    status.Update(BadInput("line ", line + 1, ": ", WithChoices(message).substr(0, 400)));
   }
 
   absl::Status status;

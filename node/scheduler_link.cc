@@ -58,14 +58,16 @@ void SchedulerLink::ReportFailure(const absl::Status& status) {
 absl::Status SchedulerLink::Check() {
   RETURN_IF_ERROR(uplink_.Check());
   if (!cargo_) return absl::OkStatus();
-  // By then a scheduler that was lost has a successor, which has named another port.
+  // By then a scheduler that was lost has a successor, which has named its own port.
   const absl::Duration limit = uplink_.silence_timeout() + kTimeForTakeover + kTimeToReconnect;
   const absl::Duration closed =
       cargo_->counts().handshakes == 0 ? MonotonicNow() - cargo_begun_at_ : cargo_->TimeClosed();
   if (closed > limit)
     ReportFailure(Failure("cannot reach the scheduler's port for weights, ",
                           Endpoint(uplink_.address(), cargo_->port()), ", for ",
-                          DurationText(limit), "; is a firewall in the way?"));
+                          DurationText(limit),
+                          "; if a firewall is in the way, open a port and name it in the "
+                          "scheduler's LOCKSTEP_WEIGHTS_PORT"));
   return absl::OkStatus();
 }
 

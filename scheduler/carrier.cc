@@ -7,10 +7,11 @@
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<Carrier>> Carrier::Listen(std::string_view secret,
-                                                         const std::string& address,
+                                                         const std::string& address, int port,
                                                          int takeovers) {
   std::unique_ptr<Carrier> self(new Carrier(secret, takeovers));
-  ASSIGN_OR_RETURN(self->socket_, Socket::Listen(self->network_, address, 0, CargoSocketOptions()));
+  ASSIGN_OR_RETURN(self->socket_,
+                   Socket::Listen(self->network_, address, port, CargoSocketOptions()));
   self->port_ = self->socket_->port();
   self->thread_ = std::thread(&Carrier::Run, self.get());
   return self;

@@ -18,9 +18,11 @@ namespace lockstep {
 // a few blocks under way at a time, which bounds what is sent.
 class Carrier {
  public:
-  // A node must call by CargoName, with `takeovers`. An empty `address` means every interface.
+  // A node must call by CargoName, with `takeovers`. An empty `address` means every interface, and
+  // `port` 0 any that is free.
   static absl::StatusOr<std::unique_ptr<Carrier>> Listen(std::string_view secret,
-                                                         const std::string& address, int takeovers);
+                                                         const std::string& address, int port,
+                                                         int takeovers);
   ~Carrier();
 
   int port() const { return port_; }

@@ -168,8 +168,8 @@ class Program {
       if (WasGiven(options_.job, "out") && options_.job.out() != folder)
         warnings_.push_back("the job's results still go to " + folder + ", whatever --out says");
     }
-    ASSIGN_OR_RETURN(carrier_,
-                     Carrier::Listen(options_.secret, address_, core_->core().takeovers() + 1));
+    ASSIGN_OR_RETURN(carrier_, Carrier::Listen(options_.secret, address_, options_.weights_port,
+                                               core_->core().takeovers() + 1));
     core_->TakeOver(loss_.empty() ? "was lost, and has been started again" : loss_, shown,
                     carrier_->port(), MonotonicNow(), absl::Now());
     return Drive();
@@ -197,7 +197,8 @@ class Program {
                                   socket_->port(),
                                   std::filesystem::current_path(error),
                                   MonotonicNow()};
-    ASSIGN_OR_RETURN(carrier_, Carrier::Listen(options_.secret, address_, /*takeovers=*/0));
+    ASSIGN_OR_RETURN(carrier_, Carrier::Listen(options_.secret, address_, options_.weights_port,
+                                               /*takeovers=*/0));
     origin.cargo_port = carrier_->port();
     if (!options_.launched) {
       if (!claim_) RETURN_IF_ERROR(Claim(job.out(), /*resume=*/false));

@@ -166,6 +166,27 @@ def test_a_scheduler_that_is_started_again_takes_over_and_the_old_one_cannot_wak
     assert not journals_of(launch)
 
 
+def test_the_port_for_weights_can_be_named_and_serves_a_successor(start, long_job):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        named = {"LOCKSTEP_WEIGHTS_PORT": str(probe.getsockname()[1])}
+        assert named["LOCKSTEP_WEIGHTS_PORT"] in start("scheduler", **named).finish(1).last_line
+    assert "must differ" in start("scheduler", LOCKSTEP_WEIGHTS_PORT=str(start.port)).finish(2).last_line
+    flags, reference = long_job
+    first, *others = start("scheduler", *flags, **named), start("server"), start("worker"), start("worker")
+    first.reach(30)
+    held = first.process_of("worker 0")
+    held.suspend()  # So that the job is still there.
+    ports = {c.laddr.port for c in psutil.Process(first.process.pid).net_connections() if c.status == "LISTEN"}
+    first.process.kill()
+    held.resume()
+    assert ports == {start.port, int(named["LOCKSTEP_WEIGHTS_PORT"])}
+    first.finish(-signal.SIGKILL)
+    second = start("scheduler", *flags, out=first.out, **named)
+    for node in (second, *others):
+        node.finish()
+    assert second.bits == reference.bits
+
+
 def test_stop_waits_for_the_scheduler_that_takes_over(launch, start):
     first, *others = start("scheduler", *ENDLESS), start("server"), start("worker"), start("worker")
     first.training().process.kill()

@@ -128,6 +128,8 @@ def test_a_heic_among_other_images_is_left_out_with_a_warning(launch):
     Image.new("L", (28, 28)).save(launch.folder / "photos/a/2.png")
     job = launch("-n", 1, "--data_train=photos", "--num_epochs=1")
     assert re.search("warning: .*1.heic: .* found a HEIC; such files are left out", job.log)
+    packed = launch.spawn([LOCKSTEP, "pack", "photos", "photos.rec"]).finish()
+    assert re.search("warning: .*1.heic: .* found a HEIC; such files are left out", packed.log)
 
 
 def test_a_line_past_the_limit_is_read_only_once(launch):

@@ -135,6 +135,21 @@ def test_predict_takes_a_flat_folder_or_one_image_and_its_text_stays_text(pictur
     assert (row["sample"], row["prediction"]) == ("1.png", "bée")
 
 
+def test_classes_that_a_spreadsheet_would_change_stay_text(launch):
+    changed, kept = ["007", "1e5", "10-19", "3:4", "1.50", "+1", "-inf", "1" * 17], ["7", "-1", "2.5", "e5", "3a"]
+    for number, name in enumerate(changed + kept):
+        (launch.folder / "all" / name).mkdir(parents=True)
+        pixels = np.zeros((4, 4), np.uint8)
+        pixels.flat[number] = 255
+        Image.fromarray(pixels).save(launch.folder / "all" / name / "0.png")
+    (launch.folder / "net.model").write_text(CLASSIFIER)
+    flags = ["--model=net.model", "--num_classes=13", "--image_shape=1,4,4", "--data_train=all", "--lr=2"]
+    job = launch(*QUICK, *flags)
+    lockstep("predict", job.out, "--data=all", "--out=p.csv", cwd=launch.folder)
+    found = {row["sample"].split("/")[1]: row["prediction"] for row in rows_of(launch.folder / "p.csv")}
+    assert found == {name: "'" + name for name in changed} | {name: name for name in kept}
+
+
 def write_table(path, columns, has_header=True):
     lines = [list(columns)] * has_header + [map(str, row) for row in zip(*columns.values(), strict=True)]
     path.write_text("".join(",".join(line) + "\n" for line in lines))

@@ -34,6 +34,8 @@ TEST(ModelFile, AMistakeIsReportedWithItsLine) {
             "line 3, layer r: expected 'c' to have the shape of as many values as [5, -1]"},
            {"layer { conv { chanels: 2 } }",
             "line 3: unknown field 'chanels'; did you mean 'channels'?"},
+           {"layer { upsample { mode: cubic } }", "line 3: unknown mode 'cubic'; the choices are"},
+           {"metric { type: acuracy }", "unknown type 'acuracy'; did you mean 'accuracy'?"},
            {"layer { name: 'd' input: 'cc' relu {} }",
             "line 3, layer d: there is no input or earlier layer 'cc'; did you mean 'c'?"},
            {"layer { name: 'c' relu {} }", "line 3: the name 'c' is taken"},

@@ -31,6 +31,10 @@ struct Entry {
 absl::StatusOr<std::vector<Entry>> EntriesOfFolder(const std::string& folder,
                                                    std::vector<std::string>& classes) {
   ASSIGN_OR_RETURN(const ImageListing listing, ListImages(folder));
+  if (listing.images.empty()) RETURN_IF_ERROR(listing.unread);
+  if (!listing.unread.ok())
+    std::fprintf(stderr, "warning: %s; such files are left out\n",
+                 Printable(listing.unread.message()).c_str());
   classes = listing.classes;
   std::vector<Entry> entries;
   for (const auto& [path, label] : listing.images) {

@@ -5,10 +5,10 @@
 #include <cstdio>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "base/text.h"
-#include "data/csv_rows.h"
 #include "data/npy.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/inference.h"
@@ -29,10 +29,19 @@ absl::StatusOr<size_t> ChosenOutput(const ModelFile& model) {
   return found - names.begin();
 }
 
-// A spreadsheet would run text that begins like a formula, and an apostrophe prevents that.
+// Whether a spreadsheet would run it as a formula, or show another number or a date in its place.
+bool WouldChange(const std::string& text) {
+  const std::string_view bare = absl::StripAsciiWhitespace(text);
+  if (double number = 0;
+      absl::SimpleAtod(bare, &number) && bare == absl::StrFormat("%.15g", number))
+    return bare == "-inf" || bare == "-nan";
+  return bare.find_first_of("=+-@") == 0 ||
+         (bare.find_first_of("0123456789.(") == 0 &&
+          bare.find_first_not_of("0123456789.,+-/:%()eE ") == std::string::npos);
+}
+
 std::string Cell(std::string text) {
-  const std::string_view start = absl::StripLeadingAsciiWhitespace(text).substr(0, 1);
-  if (start.find_first_of("=+-@") == 0 && !ParseCsvNumber(text, '.')) text.insert(0, "'");
+  if (WouldChange(text)) text.insert(0, "'");
   if (text.find_first_of(",;\"\t\r\n") == std::string::npos) return text;
   return absl::StrCat("\"", absl::StrReplaceAll(text, {{"\"", "\"\""}}), "\"");
 }
