@@ -120,6 +120,21 @@ absl::StatusOr<std::optional<Augmenter>> AugmenterFor(const DataRequest& request
   return augmenter;
 }
 
+void WarnOfOrder(const DataRequest& request, Arrays& arrays) {
+  const auto label = arrays.by_name.find(std::string(kLabelField));
+  if (label == arrays.by_name.end()) return;
+  const std::vector<std::string>& names = label->second.names;
+  if (request.has_numbered_labels && !names.empty())
+    arrays.notes.push_back(OrderWarning(request.path, names));
+  for (size_t i = 0; names.empty() && i < request.classes.size(); ++i) {
+    if (request.classes[i] == absl::StrCat(i)) continue;
+    arrays.notes.push_back(absl::StrCat(
+        "warning: the labels of ", request.path, " are numbers, but the classes have names, so ", i,
+        " is taken for ", Quoted(request.classes[i]), " and so on"));
+    return;
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Dataset>> MakeArrayDataset(const DataRequest& request,
@@ -131,6 +146,7 @@ absl::StatusOr<std::unique_ptr<Dataset>> MakeArrayDataset(const DataRequest& req
                     ", but ", name, " has ", array.samples(), " (its shape is ",
                     ShapeText(array.shape), "; the samples come first)");
   }
+  WarnOfOrder(request, arrays);
   std::optional<Augmenter> augmenter;
   if (const auto data = arrays.by_name.find(std::string(kDataField));
       data != arrays.by_name.end() && data->second.samples() > 0) {

@@ -8,13 +8,12 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "absl/time/civil_time.h"
 #include "base/text.h"
 #include "base/unicode.h"
 #include "data/csv_rows.h"
 #include "data/csv_table.h"
+#include "data/csv_warnings.h"
 
 namespace lockstep {
 namespace {
@@ -40,11 +39,6 @@ class RowLines {
  private:
   std::map<int64_t, int64_t> jumps_;
 };
-
-// A column of dates or names may have a stray number. One of numbers with some words is a mistake.
-bool IsNumeric(const CsvTable::Column& column) {
-  return column.numbers > 0 && column.numbers * 10 >= column.texts;
-}
 
 absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted,
                                bool may_be_number = true) {
@@ -79,7 +73,7 @@ absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted,
 
 // pandas writes its row numbers first, under no name.
 bool IsFeature(const CsvTable& table, int column) {
-  return IsNumeric(table.columns[column]) &&
+  return table.columns[column].is_numeric() &&
          !(column == 0 && table.has_header() && table.columns[0].name.empty());
 }
 
@@ -134,53 +128,13 @@ std::vector<std::string> NamesOf(const CsvTable& table, const Selection& selecti
   return names;
 }
 
-// A date as a feature grows without bound, and a series that runs backward forecasts the past.
-void WarnOfDates(const CsvTable& table, int index, bool is_feature, const proto::Job& job,
-                 std::vector<std::string>& notes) {
-  constexpr int kMonthDays = 31;
-  const CsvTable::Column& column = table.columns[index];
-  const std::string name = absl::AsciiStrToLower(column.name);
-  const bool is_named = absl::StrContains(name, "date") || absl::StrContains(name, "datum");
-  const bool counts_days = table.rows >= 10 && column.longest_step <= kMonthDays;
-  if (is_feature && column.may_be_days && (is_named || counts_days))
-    notes.push_back(
-        absl::StrCat("warning: ", table.ColumnName(index), " of ", table.path,
-                     " looks like dates as a spreadsheet's serial numbers, and is taken "
-                     "as a feature; name the features with --feature_columns"));
-  absl::CivilDay first;
-  absl::CivilDay last;
-  const auto parse = [](std::string_view cell, absl::CivilDay& day) {
-    return absl::ParseCivilTime(cell.substr(0, sizeof "2000-01-01" - 1), &day);
-  };
-  if (job.window() > 0 && parse(column.first_cell, first) && parse(column.last_cell, last) &&
-      first > last)
-    notes.push_back(absl::StrCat("warning: ", table.ColumnName(index), " of ", table.path,
-                                 " runs from ", column.first_cell, " back to ", column.last_cell,
-                                 ", but --window predicts each next row; put the oldest first"));
-}
-
-void WarnOfCurrency(const CsvTable& table, int index, std::vector<std::string>& notes) {
-  const std::string& cell = table.columns[index].first_cell;
-  const std::string bare =
-      absl::StrReplaceAll(cell, {{"$", ""}, {"€", ""}, {"£", ""}, {"¥", ""}, {" ", ""}});
-  if (!IsNumeric(table.columns[index]) &&
-      (ParseCsvNumber(bare, '.') || ParseCsvNumber(bare, ',')) &&
-      cell.find_first_not_of("0123456789 .,-") != std::string::npos)
-    notes.push_back(absl::StrCat("warning: ", table.ColumnName(index), " of ", table.path,
-                                 " has amounts such as ", Quoted(cell),
-                                 ", which count as words; save them without the currency's sign"));
-}
-
 absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& request,
                                  std::vector<std::string>& notes) {
-  if (table.end_line != INT64_MAX)
-    notes.push_back(
-        absl::StrCat("Ignored the totals on line ", table.end_line, " of ", table.path));
+  std::ranges::copy(table.notes, std::back_inserter(notes));
   const bool guesses_features = request.job.feature_columns().empty() && request.columns.empty();
-  for (int i = 0; i < std::ssize(table.columns); ++i) {
-    WarnOfDates(table, i, guesses_features && IsFeature(table, i), request.job, notes);
-    WarnOfCurrency(table, i, notes);
-  }
+  for (int i = 0; i < std::ssize(table.columns); ++i)
+    WarnOfColumn(table, i, guesses_features && IsFeature(table, i), request.job.window() > 0,
+                 notes);
   if (!request.columns.empty() && table.has_header()) return SelectByName(table, request, notes);
   Selection selection;
   ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request, notes));
@@ -193,10 +147,10 @@ absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& reque
     if (i == selection.label && request.job.window() == 0) continue;
     if (IsFeature(table, i)) {
       selection.features.push_back(i);
-    } else if (column.numbers + column.texts > 0) {
+    } else if (i != selection.label && column.numbers + column.texts > 0) {
       notes.push_back(
           absl::StrCat("Ignored ", table.ColumnName(i), " of ", table.path,
-                       IsNumeric(column) ? ", which has no name" : ", which holds no numbers"));
+                       column.is_numeric() ? ", which has no name" : ", which holds no numbers"));
     }
   }
   if (selection.features.empty())
@@ -212,6 +166,11 @@ absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& reque
 
 std::string_view CellOf(const CsvRows& rows, int column) {
   return column < std::ssize(rows.cells()) ? rows.cells()[column] : std::string_view();
+}
+
+// Folders may have given the classes names such as 7.
+bool HoldsClasses(const CsvTable::Column& label, const DataRequest& request) {
+  return !label.is_numeric() || std::ranges::count(request.classes, label.first_cell) > 0;
 }
 
 absl::StatusOr<std::vector<std::string>> ClassesOf(const CsvTable& table, int column) {
@@ -230,10 +189,10 @@ absl::StatusOr<std::vector<std::string>> ClassesOf(const CsvTable& table, int co
 
 // Writes each row's features, and then its label, as doubles.
 absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
-                              const proto::Job& job, RowLines& lines) {
+                              const DataRequest& request, RowLines& lines) {
   std::vector<int> columns = selection.features;
   if (selection.label) columns.push_back(*selection.label);
-  ASSIGN_OR_RETURN(const char decimal, table.DecimalMark(columns, job));
+  ASSIGN_OR_RETURN(const char decimal, table.DecimalMark(columns, request.job));
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
   std::map<std::string_view, double> numbers;
   for (const std::string& name : selection.classes) numbers.emplace(name, numbers.size());
@@ -244,15 +203,21 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
     lines.Add(row++, rows.line_number());
     for (size_t i = 0; i < columns.size(); ++i) {
       const std::string_view cell = CellOf(rows, columns[i]);
-      const bool is_class = i == selection.features.size() && !selection.classes.empty();
+      const bool is_label = i == selection.features.size();
+      const bool is_class = is_label && !selection.classes.empty();
       const auto known = is_class ? numbers.find(cell) : numbers.end();
       std::optional<double> value = is_class ? std::nullopt : ParseCsvNumber(cell, decimal);
       if (known != numbers.end()) value = known->second;
+      if (!value && is_label && request.ignores_nan_labels &&
+          (cell.empty() || (!is_class && absl::EqualsIgnoreCase(cell, "nan"))))
+        value = NAN;
       if (!value) {
-        return BadInput(table.path, " line ", rows.line_number(), ", ",
-                        table.ColumnName(columns[i]), ": expected ",
-                        is_class ? "a class of the training data" : "a number", ", found ",
-                        cell.empty() ? "nothing" : Quoted(cell));
+        return BadInput(
+            table.path, " line ", rows.line_number(), ", ", table.ColumnName(columns[i]),
+            ": expected ", is_class ? "a class of the training data" : "a number", ", found ",
+            cell.empty() ? "nothing" : Quoted(cell),
+            is_label && !is_class && !cell.empty() ? "; classes must be all numbers or all words"
+                                                   : "");
       }
       RETURN_IF_ERROR(values.Append(BytesOf(*value)));
     }
@@ -266,20 +231,15 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
 
 absl::StatusOr<Arrays> ReadCsv(const DataRequest& request) {
   Arrays arrays;
-  ASSIGN_OR_RETURN(const CsvTable table, CsvTable::Survey(request.path, request.job));
+  ASSIGN_OR_RETURN(const CsvTable table, CsvTable::Survey(request));
   if (table.rows == 0) return arrays;
   ASSIGN_OR_RETURN(Selection selection, Select(table, request, arrays.notes));
-  if (selection.label && !IsNumeric(table.columns[*selection.label])) {
+  if (selection.label && HoldsClasses(table.columns[*selection.label], request)) {
     ASSIGN_OR_RETURN(selection.classes, request.classes.empty() ? ClassesOf(table, *selection.label)
                                                                 : request.classes);
   }
-  if (selection.label && selection.classes.empty() && !request.classes.empty())
-    arrays.notes.push_back(
-        absl::StrCat("warning: the labels of ", request.path,
-                     " are numbers, but the classes have names, so 0 is taken for ",
-                     Quoted(request.classes[0]), " and so on"));
   RowLines lines;
-  ASSIGN_OR_RETURN(const Bytes values, Convert(table, selection, request.job, lines));
+  ASSIGN_OR_RETURN(const Bytes values, Convert(table, selection, request, lines));
 
   // Windows overlap in the same values.
   const ElementType type = {ElementType::kFloat, sizeof(double)};

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "base/text.h"
 #include "data/csv_rows.h"
+#include "data/csv_totals.h"
 
 namespace lockstep {
 namespace {
@@ -174,8 +174,33 @@ bool HoldsUnits(const Row& row, const Row& above, size_t width, std::string_view
           (has_label(above) && !has_label(row)));
 }
 
+// Whether most of the features that the training data had are among its cells. Small numbers, as
+// pandas has for names, may as well be values.
+bool NamesFeatures(const Row& row, const Row& next, std::span<const std::string> columns) {
+  if (columns.empty()) return false;
+  const bool next_has_fractions = std::ranges::any_of(next.cells, [](const std::string& cell) {
+    return cell.find_first_of(".,") != std::string::npos && IsNumber(cell);
+  });
+  const std::set<std::string_view> cells(row.cells.begin(), row.cells.end());
+  const std::span<const std::string> features = columns.first(columns.size() - 1);
+  const bool is_only_names =
+      std::ranges::none_of(
+          row.cells,
+          [&](const std::string& cell) { return cell.find_first_of(".,") != std::string::npos; }) &&
+      cells.size() == row.cells.size();
+  return std::ssize(features) <
+         2 * std::ranges::count_if(
+                 features,
+                 [&](const std::string& name) {
+                   return cells.contains(name) &&
+                          (name.size() > 2 || (next_has_fractions && is_only_names));
+                 });
+}
+
 // Whatever stands above the header, or above the first row of values, is a title.
-void FindStart(const Preview& preview, std::string_view label, CsvTable& table) {
+void FindStart(const Preview& preview, const DataRequest& request, CsvTable& table) {
+  const std::string_view label =
+      request.job.label_column().empty() ? kLabelField : request.job.label_column();
   const auto& rows = preview.rows;
   auto first = std::ranges::find_if(rows, [&](const Row& row) {
     return row.numbers > 0 && row.cells.size() >= std::min<size_t>(2, preview.width);
@@ -188,11 +213,13 @@ void FindStart(const Preview& preview, std::string_view label, CsvTable& table) 
     first = wide_words + 1;
   if (first == rows.end()) return;
   const Row* header = nullptr;
+  const bool has_words_above = first != rows.begin() && first[-1].cells.size() >= preview.width;
   if (first - rows.begin() >= 2 && HoldsUnits(first[-1], first[-2], preview.width, label)) {
     header = &first[-2];
-  } else if (first != rows.begin() && (first - 1)->cells.size() >= preview.width) {
+  } else if (has_words_above) {
     header = &*(first - 1);
-  } else if (first + 1 != rows.end() && IsHeader(*first, *(first + 1))) {
+  } else if (first + 1 != rows.end() &&
+             (IsHeader(*first, first[1]) || NamesFeatures(*first, first[1], request.columns))) {
     header = &*first++;
   }
   table.first_line = first->line;
@@ -200,36 +227,6 @@ void FindStart(const Preview& preview, std::string_view label, CsvTable& table) 
                                          : preview.width);
   for (size_t i = 0; header != nullptr && i < header->cells.size(); ++i)
     table.columns[i].name = header->cells[i];
-}
-
-bool IsNamedLikeTotals(const std::vector<std::string>& cells) {
-  const std::string& name =
-      *std::ranges::find_if(cells, [](const std::string& cell) { return !cell.empty(); });
-  return name.size() > 2 && absl::ascii_isalpha(name[0]) &&
-         absl::StrContains(
-             "|total|totals|total:|grand total|subtotal|sum|summe|gesamt|average|mean|",
-             "|" + absl::AsciiStrToLower(name) + "|");
-}
-
-// Whether the last row, which the columns' sums include, has only the sums of the rows above it.
-bool HoldsSums(const std::vector<std::string>& cells, const CsvTable& table) {
-  constexpr int64_t kFewestRows = 6;
-  const auto is_half_of = [](std::optional<double> value, double sum) {
-    return value && std::abs(sum - 2 * *value) <= 1e-3 * std::abs(*value);  // Cells are rounded.
-  };
-  int64_t signs = 0;  // One sum alone may be chance.
-  bool has_sum = false;
-  for (size_t i = 0; i < cells.size(); ++i) {
-    const CsvTable::Column& column = table.columns[i];
-    if (!cells[i].empty() && !is_half_of(ParseCsvNumber(cells[i], '.'), column.sum_with_point) &&
-        !is_half_of(ParseCsvNumber(cells[i], ','), column.sum_with_comma))
-      return false;
-    const bool is_large =
-        std::abs(column.sum_with_point) + std::abs(column.sum_with_comma) > 2 * kFewestRows;
-    has_sum = has_sum || (!cells[i].empty() && is_large);
-    signs += cells[i].empty() ? column.numbers + column.texts >= table.rows - 1 : is_large;
-  }
-  return table.rows >= kFewestRows && has_sum && signs >= 2;
 }
 
 void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
@@ -243,13 +240,20 @@ void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
   if (column.numbers + column.texts == 1) column.first_cell = cell;
   // Spreadsheets count days from 1900. These reach from 1954 to 2119.
   const bool is_day = with_point >= 20'000 && with_point <= 80'000;
+  const double day = with_point.value_or(0);
+  column.may_be_joined_dates = column.may_be_joined_dates && day >= 1900'01'01 &&
+                               day <= 2100'12'31 && std::fmod(day, 10'000) <= 12'31 &&
+                               std::fmod(day, 100) <= 31;
   column.may_be_days = column.may_be_days && is_day;
   if (is_day && column.numbers > 1)
     column.longest_step =
         std::max(column.longest_step,
                  *with_point >= column.last_number ? *with_point - column.last_number : HUGE_VAL);
   column.last_number = with_point.value_or(0);
-  if (column.numbers == 0) column.last_cell = cell;
+  if (column.numbers == 0) {
+    if (column.line_of_repeat == 0 && cell == column.last_cell) column.line_of_repeat = line;
+    column.last_cell = cell;
+  }
   if (with_point == with_comma) return;
   int64_t& first_line = !with_comma   ? column.line_with_point
                         : !with_point ? column.line_with_comma
@@ -259,9 +263,71 @@ void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
   if (with_point && with_comma) column.cell_in_doubt = cell;
 }
 
+void NoteRow(const std::vector<std::string>& cells, int64_t line, CsvTable& table) {
+  ++table.rows;
+  for (size_t i = 0; i < cells.size(); ++i) NoteCell(cells[i], line, table.columns[i]);
+}
+
+// Goes through the rows below the header. Sums are left out wherever they stand; means and lone
+// words only at the end.
+absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
+  constexpr size_t kMostClosingRows = 4;
+  using enum CsvTotals::Kind;
+  ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
+  CsvTotals totals(table);
+  std::vector<Row> closing;
+  Row last;
+  int64_t line_only_named = 0;
+  while (rows.Next()) {
+    const int64_t line = rows.line_number();
+    const std::vector<std::string>& cells = rows.cells();
+    if (line < table.first_line) continue;
+    if (cells.size() > table.columns.size())
+      return BadInput(table.path, " line ", line, ": expected ",
+                      Count(std::ssize(table.columns), "cell"), ", found ", cells.size());
+    CsvTotals::Kind kind = totals.Judge(cells);
+    if (kind != kValues && std::ranges::find_first_of(cells, request.classes) != cells.end())
+      kind = kValues;
+    if (kind == kOnlyNamedSo && line_only_named == 0) line_only_named = line;
+    const bool is_remark = cells.size() == 1 && table.columns.size() > 1 && !IsNumber(cells[0]);
+    if (kind == kSums) {
+      table.left_out.insert(line);
+    } else if ((kind == kMeans || is_remark) && closing.size() < kMostClosingRows) {
+      closing.push_back({cells, line});
+    } else {
+      for (const Row& row : std::exchange(closing, {})) NoteRow(row.cells, row.line, table);
+      NoteRow(cells, line, table);
+      last.cells = cells;
+      last.line = line;
+    }
+  }
+  if (totals.LastRowHoldsSums(last.cells)) {
+    table.left_out.insert(last.line);
+    --table.rows;
+  }
+  if (!table.left_out.empty())
+    table.notes.push_back(absl::StrCat(
+        "Ignored the totals on line ", *table.left_out.begin(), " of ", table.path,
+        table.left_out.size() > 1 ? ", and on " + Count(std::ssize(table.left_out) - 1, "more line")
+                                  : ""));
+  for (const Row& row : closing) {
+    table.left_out.insert(row.line);
+    table.notes.push_back(absl::StrCat(
+        "warning: line ", row.line, " of ", table.path, " is left out, since it has only ",
+        row.cells.size() == 1 ? Quoted(row.cells[0]) : "the columns' means"));
+  }
+  if (line_only_named != 0)
+    table.notes.push_back(absl::StrCat(
+        "warning: line ", line_only_named, " of ", table.path,
+        " is named like a total, but its numbers are no sums, so it counts as a row of values"));
+  return rows.status();
+}
+
 }  // namespace
 
-absl::StatusOr<CsvTable> CsvTable::Survey(const std::string& path, const proto::Job& job) {
+absl::StatusOr<CsvTable> CsvTable::Survey(const DataRequest& request) {
+  const std::string& path = request.path;
+  const proto::Job& job = request.job;
   const bool decimal_comma = job.csv_decimal() == "comma" || job.csv_decimal() == ",";
   if (!decimal_comma && !job.csv_decimal().empty() && job.csv_decimal() != "point" &&
       job.csv_decimal() != ".") {
@@ -273,40 +339,12 @@ absl::StatusOr<CsvTable> CsvTable::Survey(const std::string& path, const proto::
   RETURN_IF_ERROR(preview.status());
   RETURN_IF_ERROR(preview->status);
   CsvTable table = {.path = path, .separator = preview->separator};
-  FindStart(*preview, job.label_column().empty() ? "label" : job.label_column(), table);
+  FindStart(*preview, request, table);
   if (table.columns.empty()) {
     if (preview->rows.size() <= 2) return table;  // At most a title and a header: an empty shard.
     return BadInput(path, " has no rows of numbers; if it is a workbook, save it as CSV");
   }
-  ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(path, table.separator));
-  int64_t totals = 0;  // Rows that are named so. They count as such only if no other row follows.
-  std::vector<std::string> last_cells;
-  int64_t last_line = 0;
-  while (rows.Next()) {
-    if (rows.line_number() < table.first_line) continue;
-    if (!IsNamedLikeTotals(rows.cells())) {
-      table.end_line = INT64_MAX;
-    } else if (totals++ == 0) {
-      table.end_line = rows.line_number();
-    }
-    last_cells = rows.cells();
-    last_line = rows.line_number();
-    if (rows.cells().size() > table.columns.size()) {
-      return BadInput(path, " line ", rows.line_number(), ": expected ",
-                      Count(std::ssize(table.columns), "cell"), ", found ", rows.cells().size());
-    }
-    ++table.rows;
-    for (size_t i = 0; i < rows.cells().size(); ++i)
-      NoteCell(rows.cells()[i], rows.line_number(), table.columns[i]);
-  }
-  RETURN_IF_ERROR(rows.status());
-  constexpr int64_t kMostTotals = 4;
-  if (totals > kMostTotals) table.end_line = INT64_MAX;
-  if (table.end_line == INT64_MAX && HoldsSums(last_cells, table)) {
-    table.end_line = last_line;
-    totals = 1;
-  }
-  if (table.end_line != INT64_MAX) table.rows -= totals;
+  RETURN_IF_ERROR(NoteRows(request, table));
   return table;
 }
 

@@ -115,6 +115,12 @@ bool DataRequest::Wants(std::string_view name) const {
   return std::ranges::find(wanted, name, &Wanted::name) != wanted.end();
 }
 
+std::string OrderWarning(const std::string& path, const std::vector<std::string>& classes) {
+  return absl::StrCat("warning: the classes of ", path,
+                      " have names, but the model's labels are numbers, so ", Quoted(classes[0]),
+                      " is taken for 0 and so on");
+}
+
 absl::StatusOr<std::unique_ptr<Dataset>> OpenDataset(const DataRequest& request) {
   ASSIGN_OR_RETURN(const Format format, FormatOf(request.path));
   RETURN_IF_ERROR(CheckFlagsApply(request, format));

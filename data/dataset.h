@@ -93,9 +93,15 @@ struct DataRequest {
   // The names in the training data's fields, for validation data to follow.
   std::vector<std::string> classes;
   std::vector<std::string> columns;
+  // The model's labels are known to be plain numbers, so a class called 7 is the label 7.
+  bool has_numbered_labels = false;
+  bool ignores_nan_labels = false;
   int64_t features = 0;  // How many a table had, if that is known.
   proto::Job job;        // The other data flags.
 };
+
+// For data whose `classes` have names, where the model's labels are numbers.
+std::string OrderWarning(const std::string& path, const std::vector<std::string>& classes);
 
 // Recognises the format by its content.
 absl::StatusOr<std::unique_ptr<Dataset>> OpenDataset(const DataRequest& request);

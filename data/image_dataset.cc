@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/numbers.h"
 #include "base/text.h"
 #include "data/augment.h"
 #include "data/image.h"
@@ -10,7 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::string_view kSkipHint =
-    "; replace what is damaged, or start anew with --skip_damaged, which leaves it out";
+    "; replace it, or give --skip_damaged, which leaves it out (in training, of a new run)";
 
 class ImageDataset : public Dataset {
  public:
@@ -95,9 +96,22 @@ class ImageDataset : public Dataset {
 
 }  // namespace
 
-ClassNumbers::ClassNumbers(const DataRequest& request, const std::vector<std::string>& own)
+ClassNumbers::ClassNumbers(const DataRequest& request, const std::vector<std::string>& own,
+                           std::vector<std::string>& notes)
     : path_(request.path), classes_(request.classes.empty() ? own : request.classes) {
   for (int label = 0; label < std::ssize(classes_); ++label) numbers_[classes_[label]] = label;
+  if (!request.has_numbered_labels || !request.Wants(kLabelField) || own.empty()) return;
+  std::map<std::string, int> by_value;
+  for (const std::string& name : own) {
+    if (absl::SimpleAtoi(name, &by_value[name])) continue;
+    notes.push_back(OrderWarning(path_, own));
+    return;
+  }
+  if (by_value != numbers_)
+    notes.push_back(absl::StrCat("The classes of ", path_,
+                                 " are named by numbers, which are taken as their labels"));
+  numbers_ = std::move(by_value);
+  classes_.clear();
 }
 
 absl::StatusOr<int> ClassNumbers::Of(const std::string& name) const {

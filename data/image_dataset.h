@@ -48,17 +48,18 @@ class DamageLog {
 };
 
 // The label that the training data has for a class of the data in `request`. `own` are the classes
-// of that data, which count if there are no others.
+// of that data, which count if there are no others. What is in doubt goes to `notes`.
 class ClassNumbers {
  public:
-  ClassNumbers(const DataRequest& request, const std::vector<std::string>& own);
+  ClassNumbers(const DataRequest& request, const std::vector<std::string>& own,
+               std::vector<std::string>& notes);
 
   const std::vector<std::string>& classes() const { return classes_; }
   absl::StatusOr<int> Of(const std::string& name) const;
 
  private:
   const std::string path_;
-  const std::vector<std::string> classes_;
+  std::vector<std::string> classes_;  // Empty if their names are the labels.
   std::map<std::string, int> numbers_;
 };
 

@@ -115,7 +115,7 @@ absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFolder(const DataRequest& 
         absl::StrCat("warning: ", listing.unread.message(), "; such files are left out"));
   source->label_width = request.Wants(kLabelField) ? 1 : 0;
   // A validation folder that lacks a class must not shift the numbers of the others.
-  const ClassNumbers numbers(request, listing.classes);
+  const ClassNumbers numbers(request, listing.classes, source->notes);
   source->classes = numbers.classes();
   DamageLog damage(request);
   for (const auto& [path, own_class] : listing.images) {
@@ -130,8 +130,9 @@ absl::StatusOr<std::unique_ptr<ImageSource>> OpenImageFolder(const DataRequest& 
   }
   damage.AddNote(source->notes);
   if (listing.other_files > 0)
-    source->notes.push_back(absl::StrCat("Ignored ", Count(listing.other_files, "file"), " in ",
-                                         request.path, " that are no images"));
+    source->notes.push_back(
+        absl::StrCat("Ignored ", Count(listing.other_files, "file"), " in ", request.path,
+                     listing.other_files == 1 ? " that is no image" : " that are no images"));
   return source;
 }
 

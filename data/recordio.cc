@@ -204,7 +204,7 @@ absl::Status NameClasses(const DataRequest& request, int64_t record_bytes, Image
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> own, ReadClassList(path, record_bytes));
-  const ClassNumbers numbers(request, own);
+  const ClassNumbers numbers(request, own, source.notes);
   source.classes = numbers.classes();
   for (float& label : source.labels) {
     if (!(label >= 0 && label < static_cast<float>(own.size())))

@@ -1,6 +1,7 @@
 #include "engine/problem.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_split.h"
@@ -28,6 +29,9 @@ DataRequest RequestFor(const ModelFile& model, const proto::Job& job, bool score
         model.layers, [&](const auto& layer) { return layer.message.name() == score.target(); });
     if (!is_layer && !request.Wants(score.target())) request.wanted.push_back({score.target()});
   }
+  const proto::Model::Score& loss = model.scores[0].message;
+  request.has_numbered_labels = IsRegression(loss);
+  request.ignores_nan_labels = loss.has_ignore() && std::isnan(loss.ignore());
   return request;
 }
 
@@ -120,6 +124,7 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenPart(const DataRequest& request) {
 void FollowNames(const Fields& fields, bool with_classes, DataRequest& request) {
   for (const proto::Field& field : fields) {
     const std::vector<std::string> names(field.classes().begin(), field.classes().end());
+    if (field.name() == kLabelField) request.has_numbered_labels = names.empty();
     if (field.name() == kLabelField && with_classes) request.classes = names;
     if (field.name() == kDataField) request.columns = names;
   }
@@ -228,7 +233,7 @@ absl::StatusOr<Problem> Problem::ForInference(const proto::Job& job, const std::
   request.path = path;
   request.label_path = job.label_val();
   request.index_path = job.data_val_idx();
-  request.classes = training.classes;
+  FollowNames(training.fields, /*with_classes=*/true, request);
   request.columns = training.columns;
   request.features = training.features;
   ASSIGN_OR_RETURN(problem.val.dataset, OpenDataset(request));

@@ -25,6 +25,10 @@ uint32_t Fingerprint(const ModelFile& model);
 // The graph without data, for its usual input or for --image_shape.
 absl::StatusOr<Graph> BuildWithoutData(const ModelFile& model, const proto::Job& job);
 
+inline bool IsRegression(const proto::Model::Score& loss) {
+  return loss.type() == proto::Model::Score::mse || loss.type() == proto::Model::Score::l1;
+}
+
 // A data set, and which of its fields feed the graph's inputs.
 struct Source {
   int64_t size() const { return dataset == nullptr ? 0 : dataset->size(); }
@@ -38,10 +42,9 @@ struct Source {
 struct Problem {
   // What is known of the data that a model was trained on; see DataRequest.
   struct Training {
-    std::vector<std::string> classes;
     std::vector<std::string> columns;
     int64_t features = 0;
-    Fields fields;  // For their scaling.
+    Fields fields;  // For their classes and their scaling.
   };
 
   // Opens the job's data, with `shard` in place of {rank}. `of_all` are the fields of all shards,

@@ -11,13 +11,16 @@ namespace {
 
 using Score = proto::Model::Score;
 
-// One of the graph's inputs, in the training data.
+constexpr int64_t kSamples = 100;  // That a warning goes by.
+
+// One of the graph's inputs, in the training data, or where there is none in the other.
 struct Array {
   static std::optional<Array> Find(const Problem& problem, std::string_view name) {
     const std::vector<GraphInput>& inputs = problem.graph->inputs;
     const auto input = std::ranges::find(inputs, name, &GraphInput::name);
     if (input == inputs.end()) return std::nullopt;
-    Array array = {*problem.train.dataset, problem.train.columns[input - inputs.begin()]};
+    const Source& source = problem.train.dataset ? problem.train : problem.val;
+    Array array = {*source.dataset, source.columns[input - inputs.begin()]};
     for (const GraphInput& other : inputs) {
       if (other.name == name && other.weighs_loss) array.weigh = other.weigh;
     }
@@ -58,8 +61,7 @@ std::vector<Array> ArraysToScale(const proto::Job& job, const Problem& problem) 
   }
   const Score& loss = problem.model.scores[0].message;
   if (auto label = Array::Find(problem, loss.target());
-      label && loss.target() != kDataField &&
-      (loss.type() == Score::mse || loss.type() == Score::l1))
+      label && loss.target() != kDataField && IsRegression(loss))
     arrays.push_back(*std::move(label));
   return arrays;
 }
@@ -103,13 +105,12 @@ absl::Status Measure(const Array& array, int64_t stride, proto::Field& field) {
 // Otherwise a score would compare scaled numbers with others.
 absl::Status CheckScoresKeepUnits(const Problem& problem) {
   const Score& loss = problem.model.scores[0].message;
-  const bool is_regression = loss.type() == Score::mse || loss.type() == Score::l1;
   for (const auto& [score, line] : problem.model.scores) {
     const bool is_error = score.type() == Score::mse || score.type() == Score::l1 ||
                           score.type() == Score::mae || score.type() == Score::rmse;
     if (score.target() == kDataField)
       return BadInput("--standardize cannot scale features that are also the model's target");
-    if (is_regression && (score.target() != loss.target() || !is_error))
+    if (IsRegression(loss) && (score.target() != loss.target() || !is_error))
       return BadInput(problem.model.Where(line),
                       ": with --standardize, a regression's metrics must "
                       "be errors against the loss's target");
@@ -131,6 +132,16 @@ absl::Status CountClasses(const Array& label, proto::Field& field) {
   return absl::OkStatus();
 }
 
+// Two words are 0 and 1, but the alphabet's order of more would mean nothing.
+absl::Status CheckLabelIsNumber(const Score& loss, const Array& label) {
+  const std::vector<std::string> names = label.field().names;
+  if (!IsRegression(loss) || loss.target() == kDataField || names.size() <= 2)
+    return absl::OkStatus();
+  return BadInput("from ", label.dataset.Locate(0), " on, the labels are words such as ",
+                  Quoted(names[0]), ", but the loss ", Score::Type_Name(loss.type()),
+                  " needs numbers; write them as plain numbers, or use cross_entropy for classes");
+}
+
 absl::Status CheckSomeLabelCounts(const Array& label) {
   if (!label.weigh || label.dataset.size() == 0) return absl::OkStatus();
   std::vector<double> values(label.column.values);
@@ -143,12 +154,18 @@ absl::Status CheckSomeLabelCounts(const Array& label) {
                   " on, no label counts: the loss ignores them all, or weighs them 0");
 }
 
+std::string FeatureName(const Dataset::Field& field, int feature) {
+  const bool is_column = field.name == kDataField && feature < std::ssize(field.names);
+  return is_column ? "the column " + Quoted(field.names[feature]) : "the " + field.name;
+}
+
 }  // namespace
 
 absl::StatusOr<Fields> MeasureFields(const proto::Job& job, const Problem& problem) {
   Fields fields = problem.train.fields();
   if (const auto label = Array::Find(problem, problem.model.scores[0].message.target());
       label && !job.benchmark()) {
+    RETURN_IF_ERROR(CheckLabelIsNumber(problem.model.scores[0].message, *label));
     RETURN_IF_ERROR(CheckSomeLabelCounts(*label));
     RETURN_IF_ERROR(CountClasses(*label, fields[label->column.field]));
   }
@@ -177,8 +194,9 @@ absl::Status CheckMapsStay(const proto::Job& job, const Problem& problem) {
     if (input.name == kDataField || map.size() < 2 || map.back() == 1) continue;
     // A label may be coarser than the image, by one factor for both axes.
     const bool is_label = input.name == problem.model.scores[0].message.target();
-    if (map.end()[-2] * image.back() == map.back() * image.end()[-2] &&
-        (is_label || map.back() == image.back()))
+    const bool has_class_per_pixel = is_label && problem.model.scores[0].message.has_axis();
+    if (has_class_per_pixel || (map.end()[-2] * image.back() == map.back() * image.end()[-2] &&
+                                (is_label || map.back() == image.back())))
       return BadInput("the ", input.name, " ", ShapeText(map),
                       " is a map of the image, but --resize and random crops, flips and warps "
                       "move only the image; leave those flags out");
@@ -198,7 +216,6 @@ std::vector<std::string> FindUnusedInputs(const Problem& problem) {
 
 std::optional<std::string> FindUnscaled(const proto::Job& job, const Problem& problem) {
   constexpr double kLargest = 100;
-  constexpr int64_t kSamples = 100;
   if (job.standardize() || job.benchmark()) return std::nullopt;
   for (const Array& array : ArraysToScale(job, problem)) {
     proto::Field found;
@@ -208,11 +225,32 @@ std::optional<std::string> FindUnscaled(const proto::Job& job, const Problem& pr
     for (int i = 0; i < found.mean_size(); ++i) {
       const double size = std::hypot(found.mean(i), found.deviation(i));
       if (size <= kLargest) continue;
-      const bool is_column = field.name == kDataField && i < std::ssize(field.names);
       return absl::StrFormat(
           "warning: %s has numbers of about %.0f, but models learn from numbers near 1; give "
           "--standardize",
-          is_column ? "the column " + Quoted(field.names[i]) : "the " + field.name, size);
+          FeatureName(field, i), size);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> FindFarFromTraining(const proto::Job& job, const Problem& problem) {
+  constexpr double kMostDeviations = 6;
+  for (const Array& array : ArraysToScale(job, problem)) {
+    const Loader::Column& trained = array.column;
+    proto::Field found;
+    if (trained.mean.empty() ||
+        !Measure(array, CeilDiv(array.dataset.size(), kSamples), found).ok() ||
+        found.measured() == 0)
+      continue;
+    for (int i = 0; i < std::min<int64_t>(found.mean_size(), std::ssize(trained.mean)); ++i) {
+      // A 1 among mostly 0 is far from their mean, and yet usual.
+      if (found.mean(i) <= 1 && found.mean(i) >= 0 && std::abs(trained.mean[i]) <= 1) continue;
+      if (std::abs(found.mean(i) - trained.mean[i]) <= kMostDeviations * trained.deviation[i])
+        continue;
+      return absl::StrFormat(
+          "%s has numbers of about %g, where training had %g with a deviation of %g",
+          FeatureName(array.field(), i), found.mean(i), trained.mean[i], trained.deviation[i]);
     }
   }
   return std::nullopt;

@@ -18,4 +18,8 @@ std::vector<std::string> FindUnusedInputs(const Problem& problem);
 // A sentence that advises --standardize, if some samples have very large numbers.
 std::optional<std::string> FindUnscaled(const proto::Job& job, const Problem& problem);
 
+// For a trained model's new data: names a feature whose numbers lie far from those that it was
+// standardized by, as in another unit or with another decimal mark.
+std::optional<std::string> FindFarFromTraining(const proto::Job& job, const Problem& problem);
+
 }  // namespace lockstep

@@ -36,9 +36,11 @@ DEFINE_int32(data_nthreads, 0,
              "free, and at least 1.");
 DEFINE_bool(benchmark, false, "Train on --num_examples random samples, in place of files.");
 DEFINE_string(label_train, "", "The labels of an IDX or .npy file, if they lack the usual name.");
-DEFINE_string(label_val, "", "The same for --data_val.");
+DEFINE_string(
+    label_val, "",
+    "The labels of --data_val, if it is an IDX or .npy file and they lack the usual name.");
 DEFINE_string(data_train_idx, "", "The .idx of a .rec file. It may list only some of the records.");
-DEFINE_string(data_val_idx, "", "The same for --data_val.");
+DEFINE_string(data_val_idx, "", "The .idx of --data_val, if that is a .rec file.");
 DEFINE_bool(skip_damaged, false,
             "Decode every image at start-up, and leave out and count the damaged ones.");
 

@@ -41,6 +41,12 @@ void LogClasses(Context& context, const proto::Field& field) {
   context.Log("Classes (samples): ", absl::StrJoin(listed, ", "),
               count > kMostListed ? absl::StrCat(" and ", count - kMostListed, " more") : "",
               count < outputs ? absl::StrCat("; the model has ", outputs, " (--num_classes)") : "");
+  for (int i = 0; !field.classes().empty() && i < count; ++i) {
+    if (field.class_samples(i) > 0) continue;
+    context.Warn("the class ", Quoted(field.classes(i)),
+                 " has no training samples, so it cannot be learned");
+    return;
+  }
 }
 
 void WarnOfTwins(Context& context, const proto::Field& field) {

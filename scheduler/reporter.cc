@@ -203,6 +203,10 @@ void Reporter::WarnIfLossIsStuck() {
       !(std::abs(after - *before) < kSmallestMove * std::abs(*before)))
     return;
   warned_of_loss_ = true;
+  if (layout_.num_metrics() > 0) {
+    before = MetricValue(layout_.tensors()[0], *before, 1);
+    after = MetricValue(layout_.tensors()[0], after, 1);
+  }
   if (std::ranges::any_of(context_.roster.workers(), [](const Member& worker) {
         return worker.ready && worker.ready->is_unscaled();
       })) {

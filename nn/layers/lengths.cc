@@ -63,7 +63,9 @@ absl::StatusOr<Lengths> Lengths::Find(const std::string& name, int64_t steps,
   ASSIGN_OR_RETURN(lengths.value_, InContext("lengths", builder.Find(name)));
   if (builder.value(*lengths.value_).size() != 1)
     return ShapeError(builder.value(*lengths.value_), "[], one number for each sample");
-  RETURN_IF_ERROR(builder.UseAsIndices(*lengths.value_, steps + 1, "possible lengths, counting 0"));
+  RETURN_IF_ERROR(
+      builder.UseAsIndices(*lengths.value_, steps + 1,
+                           absl::StrCat("possible lengths (none to all ", steps, " steps)")));
   return lengths;
 }
 

@@ -184,7 +184,7 @@ def test_a_truncated_jpeg_is_never_filled_with_grey(launch, records):
     (launch.folder / "a.rec").write_bytes(b"".join(records))
     error = launch("--data_train=a.rec", expect=2).last_line
     assert "record 7 at offset" in error
-    assert "replace what is damaged, or start anew with --skip_damaged" in error
+    assert "replace it, or give --skip_damaged" in error
     assert launch("--data_train=a.rec", "--skip_damaged", "--num_epochs=1").metrics[0]["samples"] == 99
 
 

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "checkpoint/description.h"
 #include "engine/hardware.h"
+#include "engine/statistics.h"
 #include "job/job.h"
 #include "job/run_folder.h"
 #include "protocol/starting_weights.h"
@@ -60,15 +61,17 @@ absl::StatusOr<Problem> OpenData(proto::Job job, const proto::Job& trained, cons
   job.set_csv_decimal(trained.csv_decimal());
   job.set_csv_separator(trained.csv_separator());
   absl::StatusOr<Problem> hinted = Problem::ForInference(job, path, scores, model, training);
-  if (!hinted.ok()) return problem;
-  Note("Read " + path + " with the --csv_decimal and --csv_separator of training");
+  if (!hinted.ok() || FindFarFromTraining(job, *hinted)) return problem;
+  Note(absl::StrCat(
+      "warning: ", problem.status().message(), "; for now it is read with training's",
+      trained.csv_decimal().empty() ? "" : " --csv_decimal=", trained.csv_decimal(),
+      trained.csv_separator().empty() ? "" : " --csv_separator=", trained.csv_separator()));
   return hinted;
 }
 
 // What the data is to be matched with. Columns that the flags choose win.
 Problem::Training TrainingOf(const proto::Description& description, const proto::Job& flags) {
-  Problem::Training training = {.classes = NamesOf(description, kLabelField),
-                                .fields = description.fields()};
+  Problem::Training training = {.fields = description.fields()};
   if (ChoosesOtherFeatures(description, flags)) return training;
   training.columns = NamesOf(description, kDataField);
   if (WasGiven(flags, "label_column") &&
@@ -95,6 +98,8 @@ absl::StatusOr<proto::Job> Inference::JobOf(const CommandLine& line) {
                     HoldsCheckpoint(path) ? ", since its job has not finished; give a folder in " +
                                                 CheckpointsFolder(path)
                                           : "");
+  if (IsFolder(path) && Exists(BestPath(path)))
+    Note("These are the last epoch's weights; for the best epoch's, give " + BestPath(path));
   job.set_init_from(IsFolder(path) ? ModelPath(path) : path);
   return job;
 }
@@ -121,7 +126,9 @@ absl::Status Inference::Open(proto::Job& job, const std::string& path, bool scor
   ASSIGN_OR_RETURN(weights_, ReadWeightsFile(job.init_from()));
   ASSIGN_OR_RETURN(problem_, OpenData(job, description.value_or(proto::Description()).flags(), path,
                                       scores, model, training));
-  classes_ = training.classes;
+  if (const auto far = FindFarFromTraining(job, problem_))
+    Note("warning: in " + path + ", " + *far);
+  if (description) classes_ = NamesOf(*description, kLabelField);
   for (const Dataset::Field& field : problem_.val.dataset->fields()) {
     if (field.name == kLabelField && classes_.empty()) classes_ = field.names;
   }

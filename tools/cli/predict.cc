@@ -132,6 +132,10 @@ absl::StatusOr<int> PredictCommand(const CommandLine& line) {
   ASSIGN_OR_RETURN(NewFile file, NewFile::Make(job.out()));
   const std::string name = absl::AsciiStrToLower(job.out());
   const std::string separator = name.ends_with(".csv") ? "," : name.ends_with(".tsv") ? "\t" : "";
+  if (separator.empty() && !name.ends_with(".npy"))
+    std::fprintf(stderr,
+                 "warning: %s will be an .npy array; for a spreadsheet, end its name in .csv\n",
+                 Printable(job.out()).c_str());
   RETURN_IF_ERROR(PredictionWriter(*inference, file, output, separator).Write());
   RETURN_IF_ERROR(file.Commit());
   return 0;

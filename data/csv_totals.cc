@@ -1,0 +1,88 @@
+#include "data/csv_totals.h"
+
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "data/csv_rows.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kRounding = 1e-3;
+
+// Half of the last decimal place that the cell shows.
+double HalfUnit(std::string_view cell, char decimal) {
+  const size_t mark = cell.rfind(decimal);
+  return mark == std::string_view::npos
+             ? 0.5
+             : 0.5 * std::pow(0.1, static_cast<double>(cell.size() - mark - 1));
+}
+
+}  // namespace
+
+CsvTotals::Kind CsvTotals::Judge(const std::vector<std::string>& cells) {
+  const std::string& first =
+      *std::ranges::find_if(cells, [](const std::string& cell) { return !cell.empty(); });
+  if (first.size() < 3 || !absl::ascii_isalpha(first[0])) return Kind::kValues;
+  const std::string name = "|" + absl::AsciiStrToLower(first) + "|";
+  if (!absl::StrContains("|average|mean|total|totals|total:|grand total|subtotal|sum|summe|gesamt|",
+                         name))
+    return Kind::kValues;
+  const std::vector<CsvTable::Column> nothing(table_.columns.size());
+  if (name == "|average|" || name == "|mean|")
+    return Fits(cells, nothing, /*as_means=*/true) ? Kind::kMeans : Kind::kValues;
+  if (!Fits(cells, at_last_sums_, /*as_means=*/false) && !Fits(cells, nothing, /*as_means=*/false))
+    return Kind::kOnlyNamedSo;
+  at_last_sums_ = table_.columns;
+  return Kind::kSums;
+}
+
+bool CsvTotals::Fits(const std::vector<std::string>& cells,
+                     const std::vector<CsvTable::Column>& start, bool as_means) const {
+  int64_t numbers = 0;
+  int64_t sums = 0;
+  int64_t means = 0;
+  for (size_t i = 0; i < cells.size(); ++i) {
+    const CsvTable::Column& column = table_.columns[i];
+    const auto count = static_cast<double>(column.numbers - start[i].numbers);
+    const auto is_near = [&](char decimal, double wanted) {
+      const std::optional<double> value = ParseCsvNumber(cells[i], decimal);
+      return value && count > 0 &&
+             std::abs(*value - wanted) <=
+                 kRounding * std::abs(wanted) + HalfUnit(cells[i], decimal);
+    };
+    const double with_point = column.sum_with_point - start[i].sum_with_point;
+    const double with_comma = column.sum_with_comma - start[i].sum_with_comma;
+    numbers += ParseCsvNumber(cells[i], '.') || ParseCsvNumber(cells[i], ',') ? 1 : 0;
+    if (!as_means && (is_near('.', with_point) || is_near(',', with_comma))) {
+      ++sums;
+    } else if (is_near('.', with_point / count) || is_near(',', with_comma / count)) {
+      ++means;  // A row of sums may have the mean of a price or a rate.
+    }
+  }
+  if (numbers == 0) return true;
+  return as_means ? means == numbers : sums > 0 && 2 * (sums + means) >= numbers;
+}
+
+bool CsvTotals::LastRowHoldsSums(const std::vector<std::string>& cells) const {
+  constexpr int64_t kFewestRows = 6;
+  const auto is_half_of = [](std::optional<double> value, double sum) {
+    return value && std::abs(sum - 2 * *value) <= kRounding * std::abs(*value);
+  };
+  int64_t signs = 0;  // One sum alone may be chance.
+  bool has_sum = false;
+  for (size_t i = 0; i < cells.size(); ++i) {
+    const CsvTable::Column& column = table_.columns[i];
+    if (!cells[i].empty() && !is_half_of(ParseCsvNumber(cells[i], '.'), column.sum_with_point) &&
+        !is_half_of(ParseCsvNumber(cells[i], ','), column.sum_with_comma))
+      return false;
+    const bool is_large =
+        std::abs(column.sum_with_point) + std::abs(column.sum_with_comma) > 2 * kFewestRows;
+    has_sum = has_sum || (!cells[i].empty() && is_large);
+    signs += cells[i].empty() ? column.numbers + column.texts >= table_.rows - 1 : is_large;
+  }
+  return table_.rows >= kFewestRows && has_sum && signs >= 2;
+}
+
+}  // namespace lockstep

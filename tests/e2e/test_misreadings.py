@@ -1,0 +1,130 @@
+"""Files that could be read in a plausible but wrong way, with no error to show it."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.jobs import LOCKSTEP
+from support.reading import read_data
+
+LAYERS = 'input { name: "data" } layer { flatten {} } layer { name: "fc" dense { units: %d } }'
+REGRESSION = LAYERS % 1 + " loss { type: mse }"
+CLASSIFIER = LAYERS % 4 + " loss { type: cross_entropy } metric { type: accuracy }"
+
+
+def train(launch, model, data, *flags, **options):
+    (launch.folder / "net.model").write_text(model)
+    if "\n" in data:
+        (launch.folder / "t.csv").write_text(data)
+        data = "t.csv"
+    return launch("-n", 1, "--model=net.model", f"--data_train={data}", "--num_epochs=1", *flags, **options)
+
+
+def run(launch, *words, expect=0):
+    return launch.spawn([LOCKSTEP, *words]).finish(expect)
+
+
+def predict(launch, job, text, expect=0):
+    (launch.folder / "new.csv").write_text(text)
+    log = run(launch, "predict", job.out, "--data=new.csv", "--out=p.npy", expect=expect).log
+    return log, None if expect else np.load(launch.folder / "p.npy").ravel().tolist()
+
+
+def save_corners(folder, corners):
+    """A folder for each name, with an image that has that corner lit."""
+    for name, corner in corners.items():
+        (folder / name).mkdir(parents=True)
+        Image.fromarray(255 * np.eye(4, dtype=np.uint8)[corner].reshape(2, 2)).save(folder / name / "0.png")
+
+
+def test_a_header_of_numbers_is_known_by_the_names_of_training(launch):
+    job = train(launch, REGRESSION, "400,450,500,protein\n1,2,3,4\n2,1,0,3\n")
+    _, expected = predict(launch, job, "1,2,3\n5,7,4\n")
+    assert predict(launch, job, "400,450,500\n1,2,3\n5,7,4\n")[1] == expected
+    assert predict(launch, job, "500,450,400\n3,2,1\n4,7,5\n")[1] == expected
+    assert "has no column '450'" in predict(launch, job, "400,500,550\n1,2,3\n", expect=2)[0]
+
+
+def test_folders_named_by_numbers_are_those_classes_of_a_model_without_names(launch):
+    np.savez(launch.folder / "t.npz", data=np.eye(4, dtype=np.float32).reshape(4, 1, 2, 2), label=np.arange(4))
+    save_corners(launch.folder / "numbers", {"1": 1, "3": 3})
+    save_corners(launch.folder / "words", {"ant": 0, "bee": 1})
+    flags = ["--image_shape=1,2,2", "--lr=2", "--num_epochs=10"]
+    job = train(launch, CLASSIFIER, "t.npz", "--data_val=numbers", *flags)
+    assert job.metrics[-1]["val_accuracy"] == 1
+    run(launch, "pack", "numbers", "numbers.rec")
+    for data in ("numbers", "numbers.rec"):
+        figures = json.loads(run(launch, "eval", job.out, f"--data_val={data}", "--per_class").last_line)
+        assert [(c["name"], c["recall"]) for c in figures["classes"]] == [("0", None), ("1", 1), ("2", None), ("3", 1)]
+    assert "so 'ant' is taken for 0" in run(launch, "eval", job.out, "--data_val=words").log
+    named = train(launch, CLASSIFIER, "words", *flags)
+    assert "so 0 is taken for 'ant'" in run(launch, "eval", named.out, "--data_val=t.npz").log
+
+
+def test_a_regression_learns_numbers_and_never_the_order_of_words(launch):
+    assert "the loss mse needs numbers" in train(launch, REGRESSION, "x,y\n1,low\n2,mid\n3,high\n", expect=2).last_line
+    save_corners(launch.folder / "ages", {"9": 0, "23": 1, "40": 2})
+    job = train(launch, REGRESSION, "ages", "--image_shape=1,2,2", "--lr=0.3", "--num_epochs=100")
+    run(launch, "predict", job.out, "--data=ages", "--out=p.npy")
+    assert np.load(launch.folder / "p.npy").ravel() == pytest.approx([23, 40, 9], abs=0.01)
+
+
+def test_numbers_in_another_unit_or_with_another_decimal_mark(launch):
+    flags = ["--standardize", "--csv_decimal=point"]
+    job = train(launch, REGRESSION, 'sales,y\n"21,377",1\n"23,100",2\n"25,020",3\n', *flags)
+    log, _ = predict(launch, job, 'day,sales\nMon,"22,000"\n')
+    assert "read with training's --csv_decimal=point" in log
+    assert "where training had" not in log
+    assert "give --csv_decimal" in predict(launch, job, "day;sales\nMon;22.000\n", expect=2)[0]
+    assert "'sales' has numbers of about 22, where training had 23165.7" in predict(launch, job, "sales\n22\n")[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept"),
+    [
+        ("a,1,10|b,2,20|Subtotal,3,30|c,4,40|d,5,50|Subtotal,9,90|Total,12,120", [1, 2, 4, 5]),
+        ("a,1,10|b,2,20|Total,3,15|Average,1.5,15||Source: accounting", [1, 2]),
+        ("BP,1,10|Shell,2,20|Total,7,50", [1, 2, 7]),
+        ("poor,1,10|good,2,20|average,7,50", [1, 2, 7]),
+        ("poor,1,10|good,3,30|average,2,20|good,4,40", [1, 3, 2, 4]),
+    ],
+)
+def test_totals_are_known_by_their_numbers(tmp_path, rows, kept):
+    (tmp_path / "t.csv").write_text("name,a,b\n" + rows.replace("|", "\n"))
+    assert read_data(tmp_path, "t.csv", (2,))[:, 0].tolist() == kept
+
+
+def test_a_class_called_average_is_no_total(launch):
+    job = train(launch, CLASSIFIER, "kind,x\naverage,5\npoor,1\ngood,9\n", "--label_column=kind")
+    (launch.folder / "v.csv").write_text("kind,x\npoor,1\ngood,3\naverage,2\n")
+    assert json.loads(run(launch, "eval", job.out, "--data_val=v.csv").last_line)["val_samples"] == 3
+
+
+@pytest.mark.parametrize(
+    ("dates", "warning"),
+    [
+        ("7/18/2024 7/17/2024 7/16/2024", "runs from 7/18/2024 back to 7/16/2024"),
+        ("2024-01-01 2024-01-01 2024-01-02", "repeats a date on line 3"),
+        ("20240130 20240131 20240201", "looks like dates as numbers such as"),
+        ("30/1/2024 31/1/2024 1/2/2024", None),
+    ],
+)
+def test_dates_that_would_spoil_a_series(launch, dates, warning):
+    text = "date,y\n" + "".join(f"{date},0.5\n" for date in dates.split())
+    log = train(launch, REGRESSION, text, "--window=1", "--window_label=last", "--lr=0").log
+    assert warning in log if warning else "column 'date' of t.csv r" not in log
+
+
+def test_empty_labels_of_a_table_can_be_ignored(launch):
+    model = REGRESSION.replace("mse", "mse ignore: nan")
+    with_gaps = train(launch, model, "x,y\n1,2\n5,\n2,3\n6,NaN\n")
+    assert with_gaps.metrics[0]["train_loss"] == pytest.approx(
+        train(launch, model, "x,y\n1,2\n2,3\n").metrics[0]["train_loss"]
+    )
+    assert "found nothing" in train(launch, REGRESSION, "x,y\n1,2\n5,\n2,3\n", expect=2).last_line
+
+
+def test_a_class_that_training_never_sees_is_named(launch):
+    save_corners(launch.folder / "all", {"ant": 0, "bee": 1})
+    assert "has no training samples" in train(launch, CLASSIFIER, "all", "--image_shape=1,2,2", "--val_split=0.5").log
