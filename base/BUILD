@@ -37,6 +37,16 @@ cc_library(
 )
 
 cc_library(
+    name = "file_watch",
+    srcs = ["file_watch.cc"],
+    hdrs = ["file_watch.h"],
+    deps = [
+        ":base",
+        "@conda//:abseil",
+    ],
+)
+
+cc_library(
     name = "console",
     srcs = ["console.cc"],
     hdrs = ["console.h"],

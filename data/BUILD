@@ -13,6 +13,7 @@ cc_library(
     ],
     deps = [
         "//base",
+        "//base:file_watch",
         "//base:unicode",
         "//job",
         "//proto:job",

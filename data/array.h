@@ -7,6 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/element_type.h"
+#include "base/file_watch.h"
 #include "base/shape.h"
 #include "base/status.h"
 
@@ -40,6 +41,7 @@ struct Array {
 // What a reader of arrays returns.
 struct Arrays {
   std::map<std::string, Array> by_name;
+  std::vector<std::shared_ptr<const FileWatch>> files;  // That are mapped.
   std::vector<std::string> notes;
   std::function<std::string(int64_t sample)> locate;  // Optional; see Dataset::Locate.
 };

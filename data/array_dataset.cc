@@ -28,6 +28,7 @@ class ArrayDataset : public Dataset {
         locate_(std::move(arrays.locate)),
         augmenter_(std::move(augmenter)) {
     notes = std::move(arrays.notes);
+    files = std::move(arrays.files);
   }
 
   int64_t size() const override { return arrays_.empty() ? 0 : arrays_[0].second.samples(); }

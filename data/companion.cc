@@ -53,6 +53,7 @@ absl::StatusOr<Arrays> ReadWithCompanions(const DataRequest& request,
   Arrays arrays;
   const auto read = [&](std::string_view name, const std::string& path) -> absl::Status {
     ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+    ASSIGN_OR_RETURN(arrays.files.emplace_back(), FileWatch::Of(path));
     ASSIGN_OR_RETURN(arrays.by_name[std::string(name)], InContext(path, parse(file)));
     return absl::OkStatus();
   };

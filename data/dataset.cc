@@ -71,7 +71,11 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenFormat(const DataRequest& request, 
     ASSIGN_OR_RETURN(auto images, format == Format::kFolder  ? OpenImageFolder(request)
                                   : format == Format::kImage ? OpenImageFile(request)
                                                              : OpenRecordIo(request));
-    return MakeImageDataset(request, std::move(images));
+    ASSIGN_OR_RETURN(auto dataset, MakeImageDataset(request, std::move(images)));
+    if (format == Format::kRecordIo) {
+      ASSIGN_OR_RETURN(dataset->files.emplace_back(), FileWatch::Of(request.path));
+    }
+    return dataset;
   }
   ASSIGN_OR_RETURN(Arrays arrays, format == Format::kIdx   ? ReadIdx(request)
                                   : format == Format::kNpy ? ReadNpy(request)

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/file_watch.h"
 #include "base/random.h"
 #include "base/shape.h"
 #include "base/status.h"
@@ -73,6 +74,8 @@ class Dataset {
 
   // What was guessed, scaled or left out, as sentences for the log.
   std::vector<std::string> notes;
+  // Those that samples are read from as they are needed, but for a folder's images.
+  std::vector<std::shared_ptr<const FileWatch>> files;
 };
 
 // What to open, and how.

@@ -53,6 +53,11 @@ absl::Status ReadSample(const Loader::Request& request, int64_t position, const 
   return absl::OkStatus();
 }
 
+absl::Status CheckFiles(const Dataset& dataset) {
+  for (const auto& file : dataset.files) RETURN_IF_ERROR(file->CheckContent());
+  return absl::OkStatus();
+}
+
 // Gives all samples of a batch one form. Returns the column that is left as bytes, if any.
 std::optional<size_t> Unify(const Loader::Request& request, std::span<const Dataset::Form> forms,
                             const Loader::Slot& slot) {
@@ -135,10 +140,12 @@ void Loader::Work() {
         std::min(size, task.claimed + std::min(kMostAtOnce, CeilDiv(size, num_threads_)))};
     task.claimed = part.end;
     lock.unlock();
-    absl::Status status;
+    // Reading a mapped file that has been cut short would be a crash.
+    absl::Status status = CheckFiles(*task.request.dataset);
     for (int64_t position = part.begin; position < part.end && status.ok(); ++position) {
       status = ReadSample(task.request, position, slot, task.forms[position], exact);
     }
+    status.Update(CheckFiles(*task.request.dataset));
     lock.lock();
     if (!status.ok() && (task.status.ok() || part.begin < task.first_failure)) {
       task.status = status;

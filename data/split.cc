@@ -12,6 +12,7 @@ class Subset : public Dataset {
   Subset(std::unique_ptr<Dataset> whole, std::vector<int64_t> samples)
       : whole_(std::move(whole)), samples_(std::move(samples)) {
     notes = whole_->notes;
+    files = whole_->files;
   }
 
   int64_t size() const override { return std::ssize(samples_); }

@@ -28,6 +28,7 @@ cc_library(
     ),
     deps = [
         "//base",
+        "//base:file_watch",
         "//base:unicode",
         "//checkpoint",
         "//job",

@@ -4,14 +4,27 @@
 
 namespace lockstep {
 
+absl::Status Archive::CheckStartingWeights(const Checkpoint& source) {
+  if (source.init_from_written_at == 0) return absl::OkStatus();
+  const std::string& path = source.manifest.job().init_from();
+  if (!starting_weights_ && WrittenAt(path) == source.init_from_written_at) {
+    ASSIGN_OR_RETURN(starting_weights_, FileWatch::Of(path));
+  }
+  if (starting_weights_ && starting_weights_->IsUntouched()) return absl::OkStatus();
+  return Failure(path, " has changed since the job began, so its starting weights are gone");
+}
+
 BytesRead Archive::Read(const SchedulerEffects::Read& read) {
-  if (!LacksBytes(*read.source))
-    return {read.generation, read.number, read.from_tensors(read.source->tensors)};
-  if (std::exchange(source_, read.source) != read.source)
+  const bool lacks_bytes = LacksBytes(*read.source);
+  if (lacks_bytes && std::exchange(source_, read.source) != read.source)
     mapped_ = InContext("the scheduler that took over cannot load the weights",
                         MapAgain(*source_, run_folder_, files_));
-  if (!mapped_.ok()) return {.status = mapped_.status()};
-  return {read.generation, read.number, read.from_tensors(*mapped_)};
+  absl::Status status = lacks_bytes ? mapped_.status() : absl::OkStatus();
+  status.Update(CheckStartingWeights(*read.source));
+  if (!status.ok()) return {.status = status};
+  const Bytes bytes = read.from_tensors(lacks_bytes ? *mapped_ : read.source->tensors);
+  status = CheckStartingWeights(*read.source);
+  return status.ok() ? BytesRead{read.generation, read.number, bytes} : BytesRead{.status = status};
 }
 
 DiskResult Archive::Do(const SchedulerEffects::DiskWork& work) {

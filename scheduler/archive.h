@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "base/file_watch.h"
 #include "scheduler/effects.h"
 
 namespace lockstep {
@@ -22,6 +23,8 @@ class Archive {
 
  private:
   BytesRead Read(const SchedulerEffects::Read& read);
+  // Until there is a later checkpoint, the mapped file of --init_from stands for step 0.
+  absl::Status CheckStartingWeights(const Checkpoint& source);
 
   FileSystem& files_;
   const std::string run_folder_;
@@ -29,6 +32,7 @@ class Archive {
   // The last source that lacked its bytes, and its tensors with them.
   std::shared_ptr<const Checkpoint> source_;
   absl::StatusOr<StoredTensors> mapped_;
+  std::shared_ptr<const FileWatch> starting_weights_;
 };
 
 }  // namespace lockstep

@@ -37,6 +37,10 @@ absl::StatusOr<std::vector<std::string>> Resume(int num_workers, proto::Job& job
   if (!files.resumed->manifest.has_script_state())
     files.metrics = ReadFile(MetricsPath(job.out()), 1 << 30).value_or("");
   files.changes = std::move(resumed.changes);
+  if (!job.init_from().empty() && files.resumed->manifest.files().empty())
+    found.warnings.push_back(
+        absl::StrCat("the checkpoint of step 0 holds no weights, so the job starts over from ",
+                     job.init_from(), " as that file is now"));
   return std::move(found.warnings);
 }
 

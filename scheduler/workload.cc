@@ -114,7 +114,9 @@ absl::Status Workload::CheckShard(const proto::Job& job, const Member& worker,
     return BadInput(ShardPath(path, shard.number()), " differs between hosts: the job has ",
                     (known.*set.samples)(), " samples and ", worker.Description(), " finds ",
                     samples, samples == (known.*set.samples)() ? " other ones" : "",
-                    IsSharded(path) ? "" : "; put {rank} in the path if these are shards");
+                    worker.restarts > 0 ? "; has it been replaced since the job began?"
+                    : IsSharded(path)   ? ""
+                                        : "; put {rank} in the path if these are shards");
   }
   return absl::OkStatus();
 }

@@ -188,6 +188,19 @@ def test_a_mirror_is_spoiled_neither_by_a_damaged_checkpoint_nor_by_a_new_run_in
     assert stored.read_bytes() == small_job[1].bits
 
 
+@pytest.mark.parametrize("name", ["manifest", "model.safetensors"])
+def test_a_mirror_stands_in_when_all_checkpoints_are_damaged(launch, small_job, name):
+    job = launch(*small_job[0], "--mirror=copy", "--checkpoint_steps=3")
+    for checkpoint in job.checkpoints:
+        (checkpoint / name).unlink()
+        (checkpoint / name).write_bytes(b"damaged")
+    resumed = launch.resume(job, "--mirror=copy").finish()
+    assert "Fetched the latest checkpoint" in resumed.log
+    assert resumed.bits == small_job[1].bits
+    assert "falls behind" not in resumed.log
+    assert "falls behind unless --mirror is given again" in launch.resume(job).finish().log
+
+
 def test_a_mirror_is_fetched_over_a_folder_only_if_it_has_gone_on_from_it(launch, small_job):
     first = launch(*small_job[0], "--mirror=copy")
     for name in ("behind", "other"):

@@ -125,6 +125,19 @@ def test_empty_labels_of_a_table_can_be_ignored(launch):
     assert "found nothing" in train(launch, REGRESSION, "x,y\n1,2\n5,\n2,3\n", expect=2).last_line
 
 
+def test_data_that_is_overwritten_under_a_job_stops_it_and_data_that_is_touched_does_not(launch):
+    values = np.random.default_rng(0).normal(size=(2, 64, 3)).astype(np.float32)
+    np.save(launch.folder / "x_train.npy", values[0])
+    np.save(launch.folder / "y_train.npy", values[0, :, :1])
+    (launch.folder / "net.model").write_text(REGRESSION)
+    job = launch.start("--model=net.model", "--data_train=x_train.npy", "--batch_size=1", "--num_epochs=100000")
+    job.reach(10)
+    (launch.folder / "x_train.npy").touch()
+    job.reach(job.step() + 1000)
+    np.load(launch.folder / "x_train.npy", mmap_mode="r+")[:] = values[1]
+    assert "x_train.npy has been overwritten since the job started" in job.finish(2).last_line
+
+
 def test_a_class_that_training_never_sees_is_named(launch):
     save_corners(launch.folder / "all", {"ant": 0, "bee": 1})
     assert "has no training samples" in train(launch, CLASSIFIER, "all", "--image_shape=1,2,2", "--val_split=0.5").log

@@ -18,6 +18,7 @@ from support.jobs import (
     SANITIZER,
     assert_gone,
     is_running,
+    lockstep,
     needs_python_package,
     not_under_sanitizers,
     script,
@@ -125,6 +126,39 @@ def test_a_successor_goes_back_to_the_starting_weights_unless_their_file_has_cha
     else:
         assert "checkpoint of step 0" in job.finish().log
         assert job.bits == launch("-n", 1, *flags).bits
+
+
+@pytest.mark.parametrize("how", ["overwritten", "emptied", "replaced"])
+def test_a_rollback_never_takes_other_starting_weights(launch, long_job, how):
+    start = launch.folder / "start.safetensors"
+    shutil.copy(long_job[1].out / "model.safetensors", start)
+    flags = [*long_job[0], "--checkpoint_steps=100000"]
+    job = launch.start("-n", 2, "-s", 1, *flags, f"--init_from={start}").reach(10)
+    other = start.read_bytes()[:-4] + bytes(4)
+    if how == "replaced":
+        start.unlink()
+    start.write_bytes(b"" if how == "emptied" else other)
+    job.process_of("server 0").kill()
+    if how == "replaced":
+        assert "checkpoint of step 0" in job.finish().log
+        assert job.bits == launch("-n", 1, *flags, f"--init_from={long_job[1].out}/model.safetensors").bits
+        return
+    assert "start.safetensors has changed since the job began" in job.finish(1).last_line
+    start.write_bytes(other)
+    assert "start.safetensors as that file is now" in launch.resume(job, "--num_epochs=1").finish().log
+
+
+def test_status_tells_of_a_frozen_scheduler_and_of_a_lost_launcher(launch):
+    job = launch.start(*ENDLESS).training()
+    scheduler = job.process_of("scheduler")
+    scheduler.suspend()
+    try:
+        wait_until(lambda: "the scheduler is frozen" in lockstep("status", job.out), "a word of the freeze")
+        assert job.node("scheduler")["silent_seconds"] > 2
+    finally:
+        scheduler.resume()
+    job.process.kill()
+    wait_until(lambda: "the launcher was lost" in lockstep("status", job.out), "a word of the launcher")
 
 
 def test_a_scheduler_that_freezes_before_it_listens_is_replaced(launch, small_job):

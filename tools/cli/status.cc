@@ -19,6 +19,16 @@ DEFINE_bool(stacks, false, "Also print where the threads of each Python worker s
 namespace lockstep {
 namespace {
 
+constexpr double kSuspiciousSeconds = 2;
+
+// The scheduler writes its status a few times a second.
+double AgeOfStatus(const std::string& folder) {
+  std::error_code error;
+  const auto written = std::filesystem::last_write_time(folder + "/status.json", error);
+  return error ? 0
+               : std::chrono::duration<double>(std::chrono::file_clock::now() - written).count();
+}
+
 std::string Headline(const proto::JobStatus& status) {
   if (status.has_outcome()) {
     const bool was_stopped = std::ranges::count(std::array{SIGHUP, SIGINT, SIGTERM},
@@ -36,7 +46,6 @@ std::string Headline(const proto::JobStatus& status) {
 }
 
 std::vector<std::string> Row(const proto::JobStatus::Node& node) {
-  constexpr double kSuspiciousSeconds = 2;
   const auto seconds = [](bool known, double value) {
     return known ? absl::StrFormat("%.1f s", value) : "";
   };
@@ -75,6 +84,10 @@ absl::StatusOr<int> StatusCommand(const CommandLine& line) {
   }
   if (const auto problem = ReadFile(MirrorProblemPath(line.rest[0]), 1 << 16); problem.ok())
     status->set_mirror_problem(*problem);
+  const double age = AgeOfStatus(line.rest[0]);
+  const bool is_stale =
+      !status->has_outcome() && !status->nodes().empty() && age > kSuspiciousSeconds;
+  if (is_stale) status->mutable_nodes(0)->set_silent_seconds(age);
   if (FLAGS_json) {
     std::puts(JobStatusJson(*status).c_str());
     return 0;
@@ -86,6 +99,9 @@ absl::StatusOr<int> StatusCommand(const CommandLine& line) {
       status->has_checkpoint_step()
           ? absl::StrCat("The last checkpoint is that of step ", status->checkpoint_step(), "\n")
           : "";
+  if (is_stale)
+    absl::StrAppend(&remarks, "All of this is ", DurationText(absl::Seconds(age)),
+                    " old: the scheduler is frozen, or its disk is stalled\n");
   if (status->has_mirror_problem())
     absl::StrAppend(&remarks,
                     "The last copy to the mirror has failed: ", Printable(status->mirror_problem()),

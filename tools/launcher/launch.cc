@@ -194,6 +194,10 @@ absl::StatusOr<int> Launch(LaunchPlan plan) {
     PostInvitation(folder, InvitationOf(plan, secret));
   }
   JobOutput output(plan, folder);
+  if (claim && !mirror && Mirror::WasKeptFor(folder))
+    output.Say(
+        "warning: this run has had a mirror, which falls behind unless --mirror is given again",
+        Console::Stream::kError);
   std::optional<FolderKeeper> keeper;
   if (claim) keeper.emplace(claim, InvitationOf(plan, secret), output);
   const absl::StatusOr<proto::Outcome> result =

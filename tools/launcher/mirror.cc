@@ -1,5 +1,6 @@
 #include "tools/launcher/mirror.h"
 
+#include <cstdio>
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
@@ -128,6 +129,8 @@ absl::Status Mirror::CheckIsOutside(const std::string& run_folder) const {
   return BadInput("--mirror=", name_, " lies within the run's folder, and would be lost with it");
 }
 
+bool Mirror::WasKeptFor(const std::string& run_folder) { return Exists(IdPath(run_folder)); }
+
 void Mirror::BeginNewRun(const std::string& run_folder) {
   FileSystem::Real().Remove(IdPath(run_folder));
 }
@@ -155,18 +158,25 @@ absl::StatusOr<bool> Mirror::Restore(const std::string& run_folder) const {
     if (line.starts_with(kCheckpointPrefix)) latest = std::max(latest, std::string(line));
   }
   if (latest.empty()) return false;
-  if (const std::vector<std::string> own = ListCheckpoints(run_folder); !own.empty()) {
-    const std::string id = ReadFile(IdPath(run_folder), 1024).value_or("none");
-    if (!absl::StrContains(listing, "id=" + id + "\n") ||
-        latest <= fs::path(own[0]).filename().string())
+  const bool has_own = HoldsCheckpoint(run_folder);
+  const std::string id = ReadFile(IdPath(run_folder), 1024).value_or("none");
+  if (has_own && !absl::StrContains(listing, "id=" + id + "\n")) return false;
+  // Without a checkpoint, a folder that holds results is not this run's to overwrite.
+  ASSIGN_OR_RETURN(
+      const RunFolderClaim claim,
+      RunFolderClaim::Make(run_folder, /*resume=*/has_own || Exists(IdPath(run_folder))));
+  if (has_own) {
+    const FoundCheckpoint own = OpenLatestCheckpoint(run_folder);
+    for (const std::string& warning : own.warnings)
+      std::fprintf(stderr, "[launcher] warning: %s\n", Printable(warning).c_str());
+    if (own.checkpoint.ok() &&
+        latest <= fs::path(CheckpointPath(run_folder, own.checkpoint->manifest.step()))
+                      .filename()
+                      .string())
       return false;
-    if (absl::StrContains(listing, "\nparted\n"))
+    if (own.checkpoint.ok() && absl::StrContains(listing, "\nparted\n"))
       return Failure("its later checkpoint does not go on from this folder's last epoch");
   }
-  // Without a checkpoint, a folder that holds results is not this run's to overwrite.
-  ASSIGN_OR_RETURN(const RunFolderClaim claim,
-                   RunFolderClaim::Make(run_folder, /*resume=*/HoldsCheckpoint(run_folder) ||
-                                                        Exists(IdPath(run_folder))));
   // Over ssh, whatever a login prints comes before the archive.
   const std::string pack = absl::StrCat(enter, " && echo && echo ", kDone, " && { ", kPack, "; }");
   const std::string unpack =

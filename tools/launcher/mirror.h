@@ -22,11 +22,13 @@ class Mirror {
   // A run that starts afresh in a folder must not pass for the one that was there before.
   static void BeginNewRun(const std::string& run_folder);
 
+  static bool WasKeptFor(const std::string& run_folder);
+
   const std::string& name() const { return name_; }
   absl::Status CheckIsOutside(const std::string& run_folder) const;
 
   // Copies the mirror to `run_folder` if it has gone on from that folder's results, or the folder
-  // has no checkpoint. Returns whether it did.
+  // has no checkpoint that is whole. Returns whether it did.
   absl::StatusOr<bool> Restore(const std::string& run_folder) const;
 
   // Whether the run's latest checkpoint has yet to be copied.
