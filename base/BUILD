@@ -1,6 +1,7 @@
 package(default_visibility = ["//visibility:public"])
 
 exports_files([
+    "bfloat16.h",
     "cuda_mark.h",
     "random.h",
 ])
@@ -15,6 +16,7 @@ cc_library(
         "text.cc",
     ],
     hdrs = [
+        "bfloat16.h",
         "bytes.h",
         "clock.h",
         "cuda_mark.h",

@@ -44,6 +44,7 @@ cc_library(
         ":row_list",
         "//job",
         "//protocol:compression",
+        "//protocol:half_pull",
         "//protocol:layout",
         "//protocol:plan",
         "@conda//:abseil",

@@ -55,7 +55,7 @@ RoundClient::RoundClient(Connections& connections, const Layout& tables, const p
 }
 
 absl::Status RoundClient::SetLayout(const TensorSpecs& tensors) {
-  ASSIGN_OR_RETURN(layout_, Layout::Make(tensors));
+  ASSIGN_OR_RETURN(layout_, Layout::Make(tensors, layout_.slices()));
   tensors_.DropResiduals();
   return absl::OkStatus();
 }

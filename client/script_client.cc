@@ -31,7 +31,7 @@ absl::StatusOr<std::unique_ptr<ScriptClient>> ScriptClient::Join(
 absl::Status ScriptClient::Connect(const proto::Setup& setup) {
   if (!rounds_) {
     job_ = setup.job();
-    ASSIGN_OR_RETURN(tables_, Layout::Make(setup.tensors()));
+    ASSIGN_OR_RETURN(tables_, Layout::Make(setup.tensors(), job_.slices()));
     ASSIGN_OR_RETURN(Segment buffers,
                      Segment::MakeUpTo(kSumArenaBytes, SharesMemory(Synchronous(job_))));
     rounds_.emplace(*connections_, tables_, job_, std::move(buffers));

@@ -2,6 +2,7 @@
 
 #include "client/row_list.h"
 #include "job/job.h"
+#include "protocol/half_pull.h"
 #include "protocol/shared_values.h"
 
 namespace lockstep {
@@ -20,6 +21,7 @@ TensorClient::TensorClient(Connections& connections, const Layout& layout, const
       layout_(layout),
       tables_(tables),
       staleness_(Staleness(job)),
+      pulls_halves_(job.dtype() == "bfloat16"),
       compressor_(job),
       buffers_(std::move(buffers)) {}
 
@@ -219,6 +221,7 @@ bool TensorClient::Take(int server, const Exchange& message, Bytes values) {
     if (message.credit().step() == pulled_version_ - 1) chunks_[chunk].is_round_finished = true;
     return true;
   }
+  if (pulls_halves_ && !values.empty()) values = ChunkOfHalfPull(layout_, chunk, values);
   if (weights.is_empty()) {
     static const Bytes kZeros = Bytes::Own(std::vector<float>(Layout::kMaxChunkValues));
     values = kZeros.Part(0, layout_.ChunkBytes(chunk));

@@ -107,6 +107,7 @@ class TensorClient {
   const Layout& layout_;
   const Layout& tables_;
   const int staleness_;
+  const bool pulls_halves_;  // Unless through shared memory.
   const Compressor compressor_;
   const Segment buffers_;
   std::map<std::pair<int, int>, std::vector<float>> residuals_;  // By first slice and chunk.

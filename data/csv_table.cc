@@ -169,6 +169,7 @@ bool HoldsUnits(const Row& row, const Row& above, size_t width, std::string_view
   const auto has_label = [label](const Row& names) {
     return std::ranges::count(names.cells, label) > 0;
   };
+  if (has_label(row) && !has_label(above)) return false;
   return width > 1 && above.numbers == 0 && above.line + 1 == row.line && tells_apart(above) &&
          (!tells_apart(row) || std::ranges::all_of(row.cells, is_bracketed) ||
           (has_label(above) && !has_label(row)));
@@ -275,6 +276,10 @@ absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
   using enum CsvTotals::Kind;
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
   CsvTotals totals(table);
+  // Both parts of a split must see the same rows, and the first is read before any class is known.
+  const auto is_class = [&](const std::string& name) {
+    return request.job.val_split() == 0 && std::ranges::count(request.classes, name) > 0;
+  };
   std::vector<Row> closing;
   Row last;
   int64_t line_only_named = 0;
@@ -286,7 +291,7 @@ absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
       return BadInput(table.path, " line ", line, ": expected ",
                       Count(std::ssize(table.columns), "cell"), ", found ", cells.size());
     CsvTotals::Kind kind = totals.Judge(cells);
-    if (kind != kValues && std::ranges::find_first_of(cells, request.classes) != cells.end())
+    if (kind != kValues && is_class(*std::ranges::find_if_not(cells, &std::string::empty)))
       kind = kValues;
     if (kind == kOnlyNamedSo && line_only_named == 0) line_only_named = line;
     const bool is_remark = cells.size() == 1 && table.columns.size() > 1 && !IsNumber(cells[0]);
@@ -312,9 +317,10 @@ absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
                                   : ""));
   for (const Row& row : closing) {
     table.left_out.insert(row.line);
-    table.notes.push_back(absl::StrCat(
-        "warning: line ", row.line, " of ", table.path, " is left out, since it has only ",
-        row.cells.size() == 1 ? Quoted(row.cells[0]) : "the columns' means"));
+    table.notes.push_back(absl::StrCat("warning: line ", row.line, " of ", table.path,
+                                       " is left out, since it ",
+                                       row.cells.size() == 1 ? "has only " + Quoted(row.cells[0])
+                                                             : "is named like a row of means"));
   }
   if (line_only_named != 0)
     table.notes.push_back(absl::StrCat(

@@ -29,21 +29,24 @@ CsvTotals::Kind CsvTotals::Judge(const std::vector<std::string>& cells) {
   if (!absl::StrContains("|average|mean|total|totals|total:|grand total|subtotal|sum|summe|gesamt|",
                          name))
     return Kind::kValues;
-  const std::vector<CsvTable::Column> nothing(table_.columns.size());
   if (name == "|average|" || name == "|mean|")
-    return Fits(cells, nothing, /*as_means=*/true) ? Kind::kMeans : Kind::kValues;
-  if (!Fits(cells, at_last_sums_, /*as_means=*/false) && !Fits(cells, nothing, /*as_means=*/false))
+    return names_of_means_.insert(name).second ? Kind::kMeans : Kind::kValues;
+  if (!Fits(cells, at_last_sums_) &&
+      !Fits(cells, std::vector<CsvTable::Column>(table_.columns.size()))) {
+    has_namesake_ = true;
     return Kind::kOnlyNamedSo;
+  }
   at_last_sums_ = table_.columns;
   return Kind::kSums;
 }
 
 bool CsvTotals::Fits(const std::vector<std::string>& cells,
-                     const std::vector<CsvTable::Column>& start, bool as_means) const {
-  int64_t numbers = 0;
+                     const std::vector<CsvTable::Column>& start) const {
   int64_t sums = 0;
-  int64_t means = 0;
+  int64_t means = 0;  // A row of sums may have the mean of a price, or repeat the year.
+  int64_t others = 0;
   for (size_t i = 0; i < cells.size(); ++i) {
+    if (!ParseCsvNumber(cells[i], '.') && !ParseCsvNumber(cells[i], ',')) continue;
     const CsvTable::Column& column = table_.columns[i];
     const auto count = static_cast<double>(column.numbers - start[i].numbers);
     const auto is_near = [&](char decimal, double wanted) {
@@ -54,15 +57,13 @@ bool CsvTotals::Fits(const std::vector<std::string>& cells,
     };
     const double with_point = column.sum_with_point - start[i].sum_with_point;
     const double with_comma = column.sum_with_comma - start[i].sum_with_comma;
-    numbers += ParseCsvNumber(cells[i], '.') || ParseCsvNumber(cells[i], ',') ? 1 : 0;
-    if (!as_means && (is_near('.', with_point) || is_near(',', with_comma))) {
-      ++sums;
-    } else if (is_near('.', with_point / count) || is_near(',', with_comma / count)) {
-      ++means;  // A row of sums may have the mean of a price or a rate.
-    }
+    ++(is_near('.', with_point / count) || is_near(',', with_comma / count) ? means
+       : is_near('.', with_point) || is_near(',', with_comma)               ? sums
+                                                                            : others);
   }
-  if (numbers == 0) return true;
-  return as_means ? means == numbers : sums > 0 && 2 * (sums + means) >= numbers;
+  // The sums of a single row are also its means.
+  if (others == 0) return sums > 0 || !has_namesake_;
+  return !has_namesake_ && sums >= others;
 }
 
 bool CsvTotals::LastRowHoldsSums(const std::vector<std::string>& cells) const {

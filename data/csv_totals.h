@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,7 @@ namespace lockstep {
 // alone is not enough, since a firm may be called Total and a class "average".
 class CsvTotals {
  public:
+  // Only the first row with a name such as Average is kMeans.
   enum class Kind : uint8_t { kValues, kSums, kMeans, kOnlyNamedSo };
 
   // `table` must outlive it, and be told of every row of values before the next row is judged.
@@ -21,12 +23,14 @@ class CsvTotals {
   bool LastRowHoldsSums(const std::vector<std::string>& cells) const;
 
  private:
-  // Whether most of the row's numbers are sums, or means, of the rows since `start`.
-  bool Fits(const std::vector<std::string>& cells, const std::vector<CsvTable::Column>& start,
-            bool as_means) const;
+  // Whether most of the row's numbers are sums of the rows since `start`.
+  bool Fits(const std::vector<std::string>& cells,
+            const std::vector<CsvTable::Column>& start) const;
 
   const CsvTable& table_;
   std::vector<CsvTable::Column> at_last_sums_;
+  std::set<std::string> names_of_means_;
+  bool has_namesake_ = false;  // A row was only named so, and the next needs stronger proof.
 };
 
 }  // namespace lockstep

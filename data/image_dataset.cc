@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "base/text.h"
 #include "data/augment.h"
+#include "data/class_list.h"
 #include "data/image.h"
 
 namespace lockstep {
@@ -107,9 +108,19 @@ ClassNumbers::ClassNumbers(const DataRequest& request, const std::vector<std::st
     notes.push_back(OrderWarning(path_, own));
     return;
   }
-  if (by_value != numbers_)
-    notes.push_back(absl::StrCat("The classes of ", path_,
-                                 " are named by numbers, which are taken as their labels"));
+  const auto [differing, by_order] = std::ranges::mismatch(by_value, numbers_);
+  if (differing != by_value.end()) {
+    // MXNet's im2rec numbers such folders in sorted order, too.
+    const std::string& trained = request.job.data_train();
+    const bool goes_by_order = trained.ends_with(".rec") && !IsClassList(ClassListPathOf(trained));
+    notes.push_back(absl::StrCat("warning: the class ", Quoted(differing->first), " of ", path_,
+                                 " is taken for the label ",
+                                 goes_by_order ? by_order->second : differing->second,
+                                 goes_by_order ? " by its place in sorted order, and not for "
+                                               : " by its name, and not for ",
+                                 goes_by_order ? differing->second : by_order->second));
+    if (goes_by_order) return;
+  }
   numbers_ = std::move(by_value);
   classes_.clear();
 }

@@ -3,19 +3,21 @@
 namespace lockstep {
 
 absl::StatusOr<Engine> Engine::Make(const Graph& graph, const Layout& layout, Device& device,
-                                    int64_t max_batch, bool training, int data_threads) {
+                                    const Options& given) {
   Engine engine = {.device = &device};
-  Executor::Options options = {.max_batch = max_batch, .training = training};
+  Executor::Options options = {
+      .max_batch = given.max_batch, .training = given.training, .is_bfloat16 = given.is_bfloat16};
   for (int i = 0; i < layout.tensors().size(); ++i)
     options.tensor_ranges.push_back(layout.TensorRange(i));
   engine.metric_ranges.assign(options.tensor_ranges.begin(),
                               options.tensor_ranges.begin() + layout.num_metrics());
   const int64_t metric_values = layout.num_metrics() * Layout::kAlignValues;
   ASSIGN_OR_RETURN(engine.tensors, device.Allocate(layout.total_values() + layout.frozen_values()));
-  ASSIGN_OR_RETURN(engine.sums, device.Allocate(training ? layout.total_values() : metric_values));
+  ASSIGN_OR_RETURN(engine.sums,
+                   device.Allocate(given.training ? layout.total_values() : metric_values));
   ASSIGN_OR_RETURN(engine.metrics, device.AllocateHost(metric_values));
   ASSIGN_OR_RETURN(engine.executor, Executor::Make(graph, device, std::move(options)));
-  ASSIGN_OR_RETURN(engine.feeder, Feeder::Make(graph, device, max_batch, data_threads));
+  ASSIGN_OR_RETURN(engine.feeder, Feeder::Make(graph, device, given.max_batch, given.data_threads));
   for (const Executor::Lookup& lookup : engine.executor->lookups())
     engine.table_widths.push_back(graph.tensors[lookup.tensor].shape(1));
   return engine;

@@ -11,9 +11,16 @@ namespace lockstep {
 
 // A graph on a device, with what running it takes: its tensors, their sums, and a feeder.
 struct Engine {
+  struct Options {
+    int64_t max_batch = 1;
+    bool training = true;
+    bool is_bfloat16 = false;
+    int data_threads = 1;
+  };
+
   // `graph` and `device` must outlive it.
   static absl::StatusOr<Engine> Make(const Graph& graph, const Layout& layout, Device& device,
-                                     int64_t max_batch, bool training, int data_threads);
+                                     const Options& given);
 
   // Evaluates `batch`, waits for it, and adds each metric's sum over its samples to `totals`.
   absl::Status AddMetrics(const Executor::Batch& batch, Executor::Listener& listener,

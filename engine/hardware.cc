@@ -1,5 +1,7 @@
 #include "engine/hardware.h"
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 
@@ -17,6 +19,8 @@ bool UsesCudnn() { return Variable("LOCKSTEP_CUDNN") != "off"; }
 
 int FirstGpu(const proto::Job& job) { return job.gpus().empty() ? 0 : job.gpus(0); }
 
+bool IsBfloat16(const proto::Job& job) { return job.dtype() == "bfloat16"; }
+
 }  // namespace
 
 void Hardware::PrepareProcess() {
@@ -24,6 +28,27 @@ void Hardware::PrepareProcess() {
 }
 
 absl::StatusOr<Hardware> Hardware::Find(const proto::Job& job) {
+  ASSIGN_OR_RETURN(Hardware hardware, Choose(job));
+  if (IsBfloat16(job)) RETURN_IF_ERROR(hardware.CheckHasBfloat16(job));
+  return hardware;
+}
+
+// GPUs got bfloat16 together with TF32.
+absl::Status Hardware::CheckHasBfloat16(const proto::Job& job) const {
+  for (int gpu = 0; gpu < std::ssize(gpus_); ++gpu) {
+    if (!gpus_[gpu].has_tf32 && (job.gpus().empty() || std::ranges::count(job.gpus(), gpu) > 0))
+      return BadInput("--dtype=bfloat16 needs a GPU of compute capability 8.0 or more, which GPU ",
+                      gpu, " (", gpus_[gpu].name, ") is not");
+  }
+  if (!gpus_.empty() || CpuBfloat16() != Bfloat16Support::kNone ||
+      Variable("LOCKSTEP_BFLOAT16") == "emulate")
+    return absl::OkStatus();
+  return BadInput(
+      "--dtype=bfloat16 needs a processor with AVX-512 BF16 or AMX, and this one has neither; give "
+      "--dtype=float32, or to try its accuracy slowly, set LOCKSTEP_BFLOAT16=emulate");
+}
+
+absl::StatusOr<Hardware> Hardware::Choose(const proto::Job& job) {
   Hardware hardware;
   if (job.device() == "cpu") return hardware;
   if (const std::string cudnn = Variable("LOCKSTEP_CUDNN"); !cudnn.empty() && UsesCudnn())
@@ -51,7 +76,12 @@ absl::StatusOr<Hardware> Hardware::Find(const proto::Job& job) {
 }
 
 std::string Hardware::Description(const proto::Job& job) const {
-  if (gpus_.empty()) return CpuDescription();
+  constexpr std::array kWays = {"emulated in float32", "emulated", "on AVX-512",
+                                "on AMX"};  // As in Bfloat16Support.
+  if (gpus_.empty())
+    return IsBfloat16(job) ? absl::StrCat(CpuDescription(), " with bfloat16 ",
+                                          kWays[static_cast<size_t>(CpuBfloat16())])
+                           : CpuDescription();
   std::string description = "cuda (" + gpus_[FirstGpu(job)].name;
   for (const GpuLibrary& library : backend_->Libraries()) description += ", " + library.name;
   return description + (UsesCudnn() ? ")" : ", LOCKSTEP_CUDNN=off)");
@@ -71,6 +101,9 @@ std::vector<std::string> Hardware::Notes(const proto::Job& job) const {
     notes.emplace_back(
         "float32 leaves this GPU's tensor cores unused; --dtype=tf32 uses them, and also gives "
         "the same bits every time");
+  } else if (IsBfloat16(job) && gpus_.empty() && CpuBfloat16() <= Bfloat16Support::kEmulated) {
+    notes.emplace_back(
+        "warning: this processor only emulates bfloat16, which is slower than --dtype=float32");
   }
   return notes;
 }
@@ -86,7 +119,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> Hardware::Open(const proto:
   for (const int gpu : gpus) {
     ASSIGN_OR_RETURN(devices.emplace_back(),
                      InContext(absl::StrCat("GPU ", gpu),
-                               backend_->Open(gpu, {job.dtype() == "tf32", job.fast_math(),
+                               backend_->Open(gpu, {job.dtype() != "float32", job.fast_math(),
                                                     UsesCudnn(), warn})));
     if (gpus.size() > 1)
       devices.back() = std::make_unique<ThreadedDevice>(std::move(devices.back()));

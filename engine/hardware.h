@@ -19,7 +19,8 @@ class Hardware {
   // before the process has a second thread.
   static void PrepareProcess();
 
-  // If GPUs are demanded and cannot be had, the error says which part is missing.
+  // If GPUs are demanded and cannot be had, the error says which part is missing. It also fails if
+  // the hardware lacks --dtype=bfloat16.
   static absl::StatusOr<Hardware> Find(const proto::Job& job);
 
   // All that the process sees. Empty if it computes on the CPU.
@@ -42,6 +43,9 @@ class Hardware {
   static void PrintWarning(const std::string& text);  // To standard error.
 
  private:
+  static absl::StatusOr<Hardware> Choose(const proto::Job& job);
+  absl::Status CheckHasBfloat16(const proto::Job& job) const;
+
   GpuBackend* backend_ = nullptr;
   std::vector<Gpu> gpus_;
   std::string reason_;

@@ -118,8 +118,8 @@ absl::Status CheckStoreAndDevice(const Job& job) {
                     " does not go with --device=cpu");
   if (std::ssize(std::set(job.gpus().begin(), job.gpus().end())) < job.gpus_size())
     return BadInput("--gpus names a GPU twice");
-  if (job.dtype() != "float32" && job.dtype() != "tf32")
-    return BadInput("--dtype must be float32 or tf32, not ", Quoted(job.dtype()));
+  if (job.dtype() != "float32" && job.dtype() != "tf32" && job.dtype() != "bfloat16")
+    return BadInput("--dtype must be float32, tf32 or bfloat16, not ", Quoted(job.dtype()));
   if (job.device() == "cpu" && job.dtype() == "tf32")
     return BadInput("--dtype=tf32 is for GPUs; with --device=cpu give --dtype=float32");
   return absl::OkStatus();

@@ -13,8 +13,9 @@ DEFINE_string(network, "", "MXNet's way to name a model: resnet with --num_layer
 DEFINE_int32(num_layers, 0, "See --network.");
 DEFINE_int32(top_k, 0, "Also report how often the label is among the first k classes.");
 DEFINE_string(dtype, "float32",
-              "float32, or tf32: GPUs multiply on their tensor cores, with 10 bits of mantissa. "
-              "Both give the same bits every time.");
+              "float32; tf32: GPUs multiply on their tensor cores, with 10 bits of mantissa; or "
+              "bfloat16: convolutions and "
+              "large dense layers have 16-bit activations. Each gives the same bits every time.");
 
 DEFINE_string(data_train, "",
               "The training data; {rank} in the path gives each worker a shard of its own. "

@@ -51,7 +51,7 @@ absl::StatusOr<ResumedJob> ResumeJob(const proto::Job& stored, const proto::Job&
   if (given.device() == "cpu") {  // What only the checkpoint asks of GPUs stays behind with them.
     if (!WasGiven(given, "gpus")) job.clear_gpus();
     if (!WasGiven(given, "fast_math")) job.set_fast_math(false);
-    if (!WasGiven(given, "dtype")) job.set_dtype("float32");
+    if (!WasGiven(given, "dtype") && job.dtype() == "tf32") job.set_dtype("float32");
   }
   const int64_t global = int64_t{given.batch_size()} * num_workers;
   if (WasGiven(given, "batch_size") && global != stored.global_batch_size()) {

@@ -27,6 +27,9 @@ class DeferredKernels : public Kernels {
   void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) override {
     Defer([=](Kernels& kernels) { kernels.Scale(count, factor, from, to); });
   }
+  void Round(int64_t count, DevicePtr from, DevicePtr to) override {
+    Defer([=](Kernels& kernels) { kernels.Round(count, from, to); });
+  }
   void NormalizeBytes(const ByteScaling& scaling, DevicePtr bytes, DevicePtr to) override {
     Defer([=](Kernels& kernels) { kernels.NormalizeBytes(scaling, bytes, to); });
   }

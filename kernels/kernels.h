@@ -10,6 +10,10 @@ namespace lockstep {
 //
 // Every kernel overwrites its outputs; none accumulates. Outputs may not overlap inputs unless that
 // is stated. For the same arguments and thread count a kernel gives the same bits every time.
+//
+// The activations of a call, and their gradients, may be bfloat16 in Add, SumRows, the
+// convolutions, pooling, ReLU and BatchNorm: all of them, or none. A convolution then rounds its
+// weights. Those, the statistics and all sums stay floats.
 class Kernels {
  public:
   virtual ~Kernels() = default;
@@ -25,6 +29,8 @@ class Kernels {
   virtual void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) = 0;
   virtual void Multiply(int64_t count, DevicePtr a, DevicePtr b, DevicePtr product) = 0;
   virtual void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) = 0;
+  // Rounds to bfloat16. Each array may be of that type or of floats, and they may be the same.
+  virtual void Round(int64_t count, DevicePtr from, DevicePtr to) = 0;
   // Turns bytes, four in each value of `bytes`, into floats of the same layout. Every back end
   // subtracts and then divides in float, so all give the same bits.
   virtual void NormalizeBytes(const ByteScaling& scaling, DevicePtr bytes, DevicePtr to) = 0;
@@ -97,7 +103,8 @@ class Kernels {
   virtual void SumScores(const Score& score, DevicePtr sum, DevicePtr gradient) = 0;
 
   void Copy(int64_t count, DevicePtr from, DevicePtr to) {
-    if (from != to) CopyRows(1, count, from, count, to, count);
+    if (from == to) return;
+    to.is_bfloat16() ? Round(count, from, to) : CopyRows(1, count, from, count, to, count);
   }
 };
 

@@ -75,15 +75,18 @@ cc_library(
         "executor.cc",
         "fusion.cc",
         "memory_plan.cc",
+        "precision.cc",
     ],
     hdrs = [
         "executor.h",
         "fusion.h",
         "memory_plan.h",
+        "precision.h",
     ],
     deps = [
         ":graph",
         "//kernels:device",
+        "//protocol:half_pull",
         "@conda//:glog",
     ],
 )

@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <set>
 
 #include "nn/fusion.h"
+#include "nn/precision.h"
+#include "protocol/half_pull.h"
 
 namespace lockstep {
 namespace {
@@ -41,10 +44,15 @@ int64_t PieceSamples(const Graph& graph) {
   return static_cast<int64_t>(std::max<uint64_t>(1, std::bit_floor(samples)));
 }
 
+Graph Prepared(Graph graph, const Executor::Options& options) {
+  if (!options.is_plain) graph = Fused(std::move(graph));
+  return options.is_bfloat16 ? InBfloat16(std::move(graph)) : std::move(graph);
+}
+
 }  // namespace
 
 Executor::Executor(const Graph& graph, Device& device, Options options)
-    : graph_(options.is_plain ? graph : Fused(graph)),
+    : graph_(Prepared(graph, options)),
       device_(device),
       options_(std::move(options)),
       plan_(MemoryPlan::Of(graph_, options_.training,
@@ -57,6 +65,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Make(const Graph& graph, Dev
   std::unique_ptr<Executor> executor(new Executor(graph, device, std::move(options)));
   RETURN_IF_ERROR(executor->AllocateAll());
   RETURN_IF_ERROR(executor->PlanSums());
+  executor->PlanRounding();
   return executor;
 }
 
@@ -121,6 +130,20 @@ absl::Status Executor::PlanSums() {
   return absl::OkStatus();
 }
 
+// A convolution in bfloat16 rounds its own weights.
+void Executor::PlanRounding() {
+  std::set<int> rounded;
+  for (const Node& node : graph_.nodes) {
+    std::vector<Range>& ranges = roundings_.emplace_back();
+    if (!options_.is_bfloat16 || node.layer->traits().precision == Layer::kPrefersBfloat16)
+      continue;
+    for (const int id : node.tensors) {
+      if (IsRoundedInBfloat16(graph_.tensors[id]) && rounded.insert(id).second)
+        ranges.push_back(options_.tensor_ranges[id]);
+    }
+  }
+}
+
 Pass& Executor::PlaceValues(size_t node) {
   Pass& pass = passes_[node];
   pass.inputs.clear();
@@ -177,7 +200,7 @@ absl::Status Executor::Forward(const Batch& batch, Range piece, bool training, D
   }
   for (size_t n = 0; n < graph_.nodes.size(); ++n) {
     const Node& node = graph_.nodes[n];
-    for (const int id : node.outputs) values_[id] = BufferAt(plan_.value_buffers[id]);
+    for (const int id : node.outputs) values_[id] = BufferAt(plan_.value_buffers[id], id);
     Pass& pass = PlaceValues(n);
     pass.batch = piece.size();
     if (!node.outputs.empty())
@@ -197,6 +220,9 @@ absl::Status Executor::Forward(const Batch& batch, Range piece, bool training, D
     } else if (end > 0) {
       RETURN_IF_ERROR(listener.NeedTensors(end));
     }
+    for (const Range range :
+         std::span(roundings_[n]).first(piece.begin == 0 ? roundings_[n].size() : 0))
+      pass.kernels->Round(range.size(), tensors + range.begin, tensors + range.begin);
     node.layer->Forward(pass);
   }
   return absl::OkStatus();
@@ -210,23 +236,25 @@ absl::Status Executor::Backward(bool training, DevicePtr sums, bool accumulate,
     const MemoryPlan::NodePlan& step = plan_.nodes[n];
     if (!(training ? step.runs_backward : node.outputs.empty())) continue;
     for (const auto [redone, buffer] : step.redos) {
-      values_[graph_.nodes[redone].outputs[0]] = BufferAt(buffer);
+      const int id = graph_.nodes[redone].outputs[0];
+      values_[id] = BufferAt(buffer, id);
       graph_.nodes[redone].layer->Redo(PlaceValues(redone));
     }
     Pass& pass = PlaceValues(n);
     pass.output_gradients.clear();
     pass.input_gradients.clear();
 
-    for (const int buffer : step.output_gradients)
-      pass.output_gradients.push_back(BufferAt(buffer));
-    for (const int buffer : step.input_gradients)
-      pass.input_gradients.push_back(training ? BufferAt(buffer) : DevicePtr());
+    for (size_t i = 0; i < node.outputs.size(); ++i)
+      pass.output_gradients.push_back(BufferAt(step.output_gradients[i], node.outputs[i]));
+    for (size_t i = 0; i < node.inputs.size(); ++i)
+      pass.input_gradients.push_back(training ? BufferAt(step.input_gradients[i], node.inputs[i])
+                                              : DevicePtr());
     const bool adds = accumulate || sum_plans_[n].adds;
     if (node_lookups_[n] < 0) PlaceSums(node, adds ? piece_sums_ : sums, pass);
     node.layer->Backward(pass);
 
     for (size_t i = 0; training && i < node.inputs.size(); ++i) {
-      const DevicePtr total = BufferAt(step.add_to[i]);
+      const DevicePtr total = BufferAt(step.add_to[i], node.inputs[i]);
       if (total)
         kernels.Add(pass.batch * graph_.values[node.inputs[i]].size(), total,
                     pass.input_gradients[i], total);

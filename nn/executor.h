@@ -22,6 +22,8 @@ class Executor {
     int64_t max_batch = 1;
     bool training = true;
     bool is_plain = false;  // Nothing is fused or made again. Tests hold the others against this.
+    // See nn/precision.h. A pass may then round the array's matrices and filters where they lie.
+    bool is_bfloat16 = false;
   };
 
   struct Batch {
@@ -75,6 +77,7 @@ class Executor {
   absl::StatusOr<DevicePtr> Allocate(int64_t values);
   absl::Status AllocateAll();
   absl::Status PlanSums();
+  void PlanRounding();
   absl::Status Run(const Batch& batch, bool training, DevicePtr tensors, DevicePtr sums,
                    Listener& listener, const std::vector<DevicePtr>& outputs);
   absl::Status Forward(const Batch& batch, Range piece, bool training, DevicePtr tensors,
@@ -83,9 +86,11 @@ class Executor {
   // Points a node's pass to where its values are now.
   Pass& PlaceValues(size_t node);
   void PlaceSums(const Node& node, DevicePtr sums, Pass& pass) const;
-  DevicePtr BufferAt(int buffer) const {
-    return buffer == MemoryPlan::kNone ? DevicePtr()
-                                       : buffers_ + plan_.buffers[buffer].begin * piece_samples_;
+  // With the type of `value`, which it holds or whose gradient it holds.
+  DevicePtr BufferAt(int buffer, int value) const {
+    if (buffer == MemoryPlan::kNone) return {};
+    return (buffers_ + plan_.buffers[buffer].begin * piece_samples_)
+        .Holding(graph_.values[value].is_bfloat16);
   }
 
   const Graph graph_;
@@ -100,6 +105,8 @@ class Executor {
   std::vector<int> node_lookups_;   // For each node, or -1.
   std::vector<Pass> passes_;        // One for each node.
   std::vector<SumPlan> sum_plans_;  // Likewise.
+  std::vector<std::vector<Range>>
+      roundings_;            // Likewise: the weights that it is the first to read as floats.
   DevicePtr piece_sums_;     // Of the pieces after the first, or a cell's steps, to be added.
   DevicePtr unwanted_sums_;  // Of frozen tensors.
 };

@@ -24,8 +24,10 @@ struct Value {
   int channel_axis = kRowMajor;
   bool is_state = false;  // A recurrent layer's h or c.
   bool needs_gradient = false;
+  bool is_bfloat16 = false;
 
   int64_t size() const { return NumValues(shape); }
+  int64_t words() const { return is_bfloat16 ? CeilDiv(size(), 2) : size(); }  // Of 4 bytes.
 };
 
 struct Node {

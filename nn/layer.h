@@ -34,7 +34,8 @@ struct Pass {
 // devices. Backward overwrites every input gradient and tensor sum that is not null.
 class Layer {
  public:
-  enum Role : uint8_t { kOther, kRelu, kSumOfTwo, kMaxPool };  // For nn/fusion.h.
+  enum Role : uint8_t { kOther, kRelu, kSumOfTwo, kMaxPool };           // For nn/fusion.h.
+  enum Precision : uint8_t { kFloatsOnly, kEither, kPrefersBfloat16 };  // For nn/precision.h.
 
   struct Traits {
     int64_t state_values = 0;
@@ -47,6 +48,7 @@ class Layer {
     size_t backward_inputs = SIZE_MAX;  // Backward reads only the first so many.
     bool can_redo = false;
     Role role = kOther;
+    Precision precision = kFloatsOnly;
   };
 
   virtual ~Layer() = default;

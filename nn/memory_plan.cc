@@ -82,7 +82,7 @@ class Planner {
                           readers[node.inputs[0]] == 1);
       for (const int id : node.outputs) {
         plan_.value_buffers[id] = held_[id] =
-            in_place_.back() ? LetGo(node.inputs[0]) : pool_.Take(graph_.values[id].size());
+            in_place_.back() ? LetGo(node.inputs[0]) : pool_.Take(graph_.values[id].words());
         overwritable[id] = !traits.backward_reads_output;
       }
       if (node.outputs.empty()) continue;
@@ -119,7 +119,7 @@ class Planner {
       const int id = values.back();
       values.pop_back();
       if (held_[id] != kNone || redone_by_[id] == kNone) continue;
-      held_[id] = pool_.Take(graph_.values[id].size());
+      held_[id] = pool_.Take(graph_.values[id].words());
       redos.push_back({redone_by_[id], held_[id]});
       const std::vector<int>& inputs = graph_.nodes[redone_by_[id]].inputs;
       values.insert(values.end(), inputs.begin(), inputs.end());
@@ -144,7 +144,7 @@ class Planner {
       const int id = node.inputs[i];
       if (!graph_.values[id].needs_gradient) continue;
       step.input_gradients[i] = i == 0 && in_place_[n] ? std::exchange(done[0], kNone)
-                                                       : pool_.Take(graph_.values[id].size());
+                                                       : pool_.Take(graph_.values[id].words());
       step.add_to[i] = gradients_[id];
       if (gradients_[id] == kNone) {
         gradients_[id] = step.input_gradients[i];

@@ -42,6 +42,18 @@ cc_library(
 )
 
 cc_library(
+    name = "half_pull",
+    srcs = ["half_pull.cc"],
+    hdrs = ["half_pull.h"],
+    copts = ["-O3"],
+    visibility = ["//:__subpackages__"],
+    deps = [
+        ":layout",
+        "//base",
+    ],
+)
+
+cc_library(
     name = "compression",
     srcs = ["compression.cc"],
     hdrs = [

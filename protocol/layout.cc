@@ -15,6 +15,9 @@ constexpr int kMaxMetrics = 64;
 constexpr int64_t kMinChunkValues = 1 << 13;
 // Enough chunks to keep several servers, and the network, busy during the backward pass.
 constexpr int64_t kWantedChunks = 24;
+// A job of many workers has as many slices, and up to as many servers, which all need a share. The
+// number of servers itself must not count, since the norm for clipping is summed by chunks.
+constexpr int64_t kChunksForEachSlice = 2;
 
 }  // namespace
 
@@ -60,9 +63,10 @@ absl::Status CheckRowIds(const proto::TensorSpec& table, std::span<const int64_t
   return absl::OkStatus();
 }
 
-absl::StatusOr<Layout> Layout::Make(const TensorSpecs& tensors) {
+absl::StatusOr<Layout> Layout::Make(const TensorSpecs& tensors, int slices) {
   Layout layout;
   layout.tensors_ = tensors;
+  layout.slices_ = slices;
   std::set<std::string_view> names;
   std::tuple<bool, bool, int> last_order;
   int64_t end = 0;
@@ -90,8 +94,9 @@ absl::StatusOr<Layout> Layout::Make(const TensorSpecs& tensors) {
   if (layout.total_values_ == 0 || layout.num_metrics_ > kMaxMetrics) {
     return BadInput("a model needs weights, and may have up to ", kMaxMetrics - 1, " metrics");
   }
+  const int64_t wanted = std::max(kWantedChunks, kChunksForEachSlice * slices);
   const int64_t largest =
-      std::clamp(CeilDiv(layout.total_values_, kWantedChunks), kMinChunkValues, kMaxChunkValues);
+      std::clamp(CeilDiv(layout.total_values_, wanted), kMinChunkValues, kMaxChunkValues);
   layout.chunk_values_ =
       RoundUp(CeilDiv(layout.total_values_, CeilDiv(layout.total_values_, largest)), kAlignValues);
   layout.frozen_values_ = end - layout.total_values_;

@@ -67,7 +67,7 @@ inline constexpr int kRowsChunk = -1;
 //
 // Metrics come first, then running statistics, then weights in the order of the forward pass. So
 // the backward pass fills the array from its end, and chunk 0, which holds all metrics, is the last
-// to leave. Boundaries depend on the model alone.
+// to leave. Boundaries depend on the model and on the job's slices, and not on its nodes.
 //
 // Frozen tensors follow the last chunk, and tables lie outside the array. Loading and saving go by
 // blocks: the chunks, stretches of the frozen tensors, and then runs of each table's rows.
@@ -85,9 +85,10 @@ class Layout {
   };
 
   // `tensors` are sorted by kind, but for frozen ones, which come between weights and tables.
-  static absl::StatusOr<Layout> Make(const TensorSpecs& tensors);
+  static absl::StatusOr<Layout> Make(const TensorSpecs& tensors, int slices = 1);
 
   const TensorSpecs& tensors() const { return tensors_; }
+  int slices() const { return slices_; }
   Range TensorRange(int tensor) const { return ranges_[tensor]; }
   int num_metrics() const { return num_metrics_; }
   int64_t total_values() const { return total_values_; }  // Of the chunks.
@@ -133,6 +134,7 @@ class Layout {
  private:
   TensorSpecs tensors_;
   std::vector<Range> ranges_;
+  int slices_ = 1;
   int num_metrics_ = 0;
   int64_t total_values_ = 0;
   int64_t frozen_values_ = 0;

@@ -4,14 +4,18 @@
 
 namespace lockstep {
 
-absl::Status Archive::CheckStartingWeights(const Checkpoint& source) {
-  if (source.init_from_written_at == 0) return absl::OkStatus();
-  const std::string& path = source.manifest.job().init_from();
-  if (!starting_weights_ && WrittenAt(path) == source.init_from_written_at) {
-    ASSIGN_OR_RETURN(starting_weights_, FileWatch::Of(path));
-  }
-  if (starting_weights_ && starting_weights_->IsUntouched()) return absl::OkStatus();
-  return Failure(path, " has changed since the job began, so its starting weights are gone");
+void Archive::WatchStartingWeights(const std::string& path) {
+  starting_weights_ = FileWatch::Of(path).value_or(nullptr);
+  starting_weights_written_at_ = WrittenAt(path);
+}
+
+absl::Status Archive::CheckStartingWeights(const Checkpoint& source) const {
+  if (source.init_from_written_at == 0 ||
+      (starting_weights_ && starting_weights_->IsUntouched() &&
+       starting_weights_written_at_ == source.init_from_written_at))
+    return absl::OkStatus();
+  return Failure(source.manifest.job().init_from(),
+                 " has changed since the job began, so its starting weights are gone");
 }
 
 BytesRead Archive::Read(const SchedulerEffects::Read& read) {
@@ -56,7 +60,8 @@ DiskResult Archive::Do(const SchedulerEffects::DiskWork& work) {
   const proto::Manifest& manifest = begin->manifest;
   writer_ = std::make_unique<CheckpointWriter>(
       files_, run_folder_, manifest.step(),
-      begin->has_values ? std::optional(*Layout::Make(manifest.tensors())) : std::nullopt,
+      begin->has_values ? std::optional(*Layout::Make(manifest.tensors(), manifest.job().slices()))
+                        : std::nullopt,
       NumMoments(manifest.job()), begin->of_model);
   for (const auto& [name, tensors] : begin->files) writer_->AddFile(name, tensors);
   return {};

@@ -15,6 +15,10 @@ class Archive {
   Archive(FileSystem& files, std::string run_folder)
       : files_(files), run_folder_(std::move(run_folder)) {}
 
+  // Call it soon after the file of --init_from has been mapped, which may then be moved or
+  // replaced.
+  void WatchStartingWeights(const std::string& path);
+
   DiskResult Do(const SchedulerEffects::DiskWork& work);
   // An error makes the checkpoint that has been begun fail.
   void Veto(const absl::Status& status) {
@@ -24,7 +28,7 @@ class Archive {
  private:
   BytesRead Read(const SchedulerEffects::Read& read);
   // Until there is a later checkpoint, the mapped file of --init_from stands for step 0.
-  absl::Status CheckStartingWeights(const Checkpoint& source);
+  absl::Status CheckStartingWeights(const Checkpoint& source) const;
 
   FileSystem& files_;
   const std::string run_folder_;
@@ -33,6 +37,7 @@ class Archive {
   std::shared_ptr<const Checkpoint> source_;
   absl::StatusOr<StoredTensors> mapped_;
   std::shared_ptr<const FileWatch> starting_weights_;
+  int64_t starting_weights_written_at_ = 0;
 };
 
 }  // namespace lockstep

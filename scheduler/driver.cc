@@ -14,7 +14,6 @@ Driver::Driver(DurableCore& core, Socket socket, std::unique_ptr<Carrier> carrie
                std::optional<AppendFile> log_file)
     : core_(core),
       job_(core.core().job()),
-      launcher_(log_file ? 0 : getppid()),
       socket_(std::move(socket)),
       carrier_(std::move(carrier)),
       recorder_(job_, {core.origin().started_at, core.core().takeovers()}, std::move(log_file)),
@@ -41,9 +40,7 @@ void Driver::Step(const Signals& signals) {
   Socket::Wait({{&socket_}}, {{signals.fd(), recorder_.fd(), carrier_->fd()}},
                next_tick_ - MonotonicNow());
   if (const std::optional<int> signal = signals.Next(); signal && *signal != SIGCHLD)
-    On(OutcomeOf(128 + *signal, launcher_ != 0 && getppid() != launcher_
-                                    ? "the launcher was lost"
-                                    : "the scheduler got " + SignalName(*signal)));
+    On(OutcomeOf(128 + *signal, "the scheduler got " + SignalName(*signal)));
   Recorder::News news = recorder_.TakeNews();
   for (std::string& warning : news.warnings) On(DurableCore::Warning{std::move(warning)});
   for (DiskResult& result : news.results) On(std::move(result));

@@ -36,7 +36,6 @@ class Driver {
 
   DurableCore& core_;
   const proto::Job job_;
-  const pid_t launcher_;  // 0 if there is none.
   Socket socket_;
   const std::unique_ptr<Carrier> carrier_;
   Recorder recorder_;

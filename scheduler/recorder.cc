@@ -22,6 +22,8 @@ class Recorder::Files {
     if (job.trace()) trace_.emplace(folder_, trace_start);
   }
 
+  void WatchStartingWeights(const std::string& path) { archive_->WatchStartingWeights(path); }
+
   // `now` is when the core made them.
   void Record(const SchedulerEffects& effects, absl::Time now) {
     if (!archive_) return;
@@ -95,7 +97,10 @@ Recorder::Recorder(const proto::Job& job, TraceWriter::Start trace_start,
     : folder_(job.out()),
       traces_(job.trace()),
       logs_(log_file.has_value()),
-      files_(std::make_shared<Files>(job, trace_start, std::move(log_file))) {}
+      files_(std::make_shared<Files>(job, trace_start, std::move(log_file))) {
+  if (!job.init_from().empty())
+    work_.Add([files = files_, path = job.init_from()] { files->WatchStartingWeights(path); });
+}
 
 bool Recorder::HasRoom() {
   constexpr size_t kMostTasks = 1 << 14;

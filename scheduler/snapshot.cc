@@ -92,8 +92,9 @@ void Snapshot::Take(const Member*& member) {
 void Snapshot::Take(Layout& layout) {
   proto::Setup holder;
   *holder.mutable_tensors() = layout.tensors();
-  Take(holder);
-  if (is_reading()) layout = Layout::Make(holder.tensors()).value_or(Layout());
+  int slices = layout.slices();
+  (*this)(holder, slices);
+  if (is_reading()) layout = Layout::Make(holder.tensors(), slices).value_or(Layout());
 }
 
 void Snapshot::Take(StoredTensor& tensor) {

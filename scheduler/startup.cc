@@ -125,6 +125,7 @@ absl::StatusOr<std::unique_ptr<JobKind>> Startup::StartTraining() {
   const bool is_native = workload_.model.kind() == proto::Ready::NATIVE;
   RETURN_IF_ERROR(is_native ? NativePasses(context_, workload_).Check() : AdoptFlagsOfScript());
   ShareOutDevices(context_.roster, context_.job);
+  ASSIGN_OR_RETURN(workload_.layout, Layout::Make(workload_.model.tensors(), job.slices()));
   if (is_native) RETURN_IF_ERROR(CheckMemory(context_.roster, job, workload_.layout));
   if (is_native) DescribeModel();
 
@@ -171,6 +172,9 @@ absl::Status Startup::AdoptFlagsOfScript() {
     return BadInput(
         "--dtype=tf32 is for Lockstep's own worker; a PyTorch script calls "
         "torch.set_float32_matmul_precision(\"high\")");
+  if (context_.job.dtype() == "bfloat16")
+    return BadInput(
+        "--dtype=bfloat16 is for Lockstep's own worker; a PyTorch script uses torch.autocast");
   if (workload_.model.is_strict() && context_.job.kv_store() == "dist_async")
     return BadInput(
         "lockstep.torch.Job keeps its workers in step, so it cannot run with "

@@ -42,6 +42,7 @@ cc_library(
         "//proto:control",
         "//proto:exchange",
         "//protocol:collective",
+        "//protocol:half_pull",
         "//protocol:layout",
         "//protocol:plan",
         "//protocol:script",

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "job/job.h"
+#include "protocol/half_pull.h"
 #include "protocol/plan.h"
 #include "server/findings.h"
 
@@ -25,7 +26,7 @@ PlanService::PlanService(const proto::Setup& setup, Segment memory)
       cuts_(model_, NumMoments(job_), job_.checkpoint_steps(), setup.step()) {}
 
 absl::StatusOr<std::unique_ptr<Service>> PlanService::Make(const proto::Setup& setup) {
-  ASSIGN_OR_RETURN(const Layout layout, Layout::Make(setup.tensors()));
+  ASSIGN_OR_RETURN(const Layout layout, Layout::Make(setup.tensors(), setup.job().slices()));
   ASSIGN_OR_RETURN(Segment memory, Segment::Make(ModelShare::BytesNeeded(layout, setup),
                                                  SharesMemory(setup.job())));
   auto service = std::make_unique<PlanService>(setup, std::move(memory));
@@ -41,6 +42,7 @@ void PlanService::OnControl(const Control& message, const Bytes& payload, absl::
   bool understood = true;
   if (message.has_load()) {
     understood = open_chunks_ == 0 && model_.Load(message.load(), payload.floats());
+    half_pulls_.clear();
     if (understood) effects.Tell().set_loaded(message.load().number());
   } else if (message.has_hold()) {
     const proto::Versions versions = *effects.Tell().mutable_held() = Versions(message.hold());
@@ -272,6 +274,12 @@ bool PlanService::Answer(int id, int worker, const Exchange& pull) {
   weights.set_chunk(id);
   send.payload =
       store_.Deliver(model_.EntryOf(id).Read({}, 0, wants_previous), pull.pull().shared(), weights);
+  if (job_.dtype() != "bfloat16" || send.payload.empty()) return true;
+  auto& [version, halves] = half_pulls_[id];
+  if (halves.empty() || version != weights.actual_version())
+    halves = HalfPullOf(layout_, id, send.payload.floats());
+  version = weights.actual_version();
+  send.payload = halves;
   return true;
 }
 

@@ -63,6 +63,8 @@ class PlanService : public Service {
   const Layout& layout_ = model_.layout();
   CutKeeper cuts_;
   std::map<int, Chunk> chunks_;
+  std::map<int, std::pair<int64_t, Bytes>>
+      half_pulls_;  // By chunk: the last that was sent, and its version.
   proto::Plan plan_;
   std::map<int64_t, std::shared_ptr<const Quorum>> quorums_;  // Of the latest steps.
   int open_chunks_ = 0;

@@ -137,7 +137,7 @@ class Worker {
     fields_ = setup.fields();
     for (const int number : std::views::keys(shards_)) RETURN_IF_ERROR(Settle(number));
     const Graph& graph = *shards_.begin()->second.graph;
-    ASSIGN_OR_RETURN(layout_, Layout::Make(graph.tensors));
+    ASSIGN_OR_RETURN(layout_, Layout::Make(graph.tensors, setup.job().slices()));
     const auto warn = [this](const std::string& text) {
       Control message;
       message.set_warning(text);

@@ -79,8 +79,12 @@ absl::Status Trainer::StartLanes(const std::vector<int>& slices) {
     frozen_blocks_uploaded_ = 0;
     max_batch_ = std::max(max_batch_, LargestSlice(plan()));
     for (const std::unique_ptr<Device>& device : std::span(parts_.devices).first(count)) {
-      ASSIGN_OR_RETURN(Engine engine, Engine::Make(parts_.graph, parts_.layout, *device, max_batch_,
-                                                   /*training=*/true, parts_.data_threads));
+      ASSIGN_OR_RETURN(
+          Engine engine,
+          Engine::Make(parts_.graph, parts_.layout, *device,
+                       {.max_batch = max_batch_,
+                        .is_bfloat16 = parts_.connections.welcome().job().dtype() == "bfloat16",
+                        .data_threads = parts_.data_threads}));
       lanes_.push_back({device.get(), std::move(engine)});
     }
   }

@@ -1,4 +1,6 @@
 #include "kernels/cpu/cpu_kernels.h"
+#include "kernels/cpu/parts.h"
+#include "kernels/cpu/vector_kernels.h"
 
 namespace lockstep {
 namespace {
@@ -36,9 +38,20 @@ dnnl::eltwise_forward::primitive_desc Forward(const OneDnn& onednn, Activation k
           onednn.attributes()};
 }
 
+void Gate(int64_t count, DevicePtr gates, DevicePtr from, DevicePtr to) {
+  InParts(count, 1, [&](Range part) {
+    VectorGate(part.size(), gates.as<Bfloat16>() + part.begin, from.as<Bfloat16>() + part.begin,
+               to.as<Bfloat16>() + part.begin);
+  });
+}
+
 }  // namespace
 
 void CpuKernels::Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) {
+  if (kind == Activation::kRelu && x.is_bfloat16()) {
+    Gate(count, x, x, y);
+    return;
+  }
   onednn_.Run(KeyOf("activate", kind, count),
               [&]() -> OneDnn::Recipe { return {Forward(onednn_, kind, count)}; },
               {{DNNL_ARG_SRC, x}, {DNNL_ARG_DST, y}});
@@ -46,6 +59,10 @@ void CpuKernels::Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr
 
 void CpuKernels::ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
                                   DevicePtr dx) {
+  if (kind == Activation::kRelu && y.is_bfloat16()) {
+    Gate(count, y, dy, dx);
+    return;
+  }
   const auto make = [&]() -> OneDnn::Recipe {
     const auto forward = Forward(onednn_, kind, count);
     const dnnl::memory::desc all = RowMajor({count});

@@ -20,9 +20,10 @@ namespace {
 // A value for each channel, in whole vectors.
 class Channels {
  public:
-  explicit Channels(int64_t count, const float* values = nullptr)
-      : values_(RoundUp(count, kLanes)) {
-    if (values != nullptr) std::copy_n(values, count, values_.begin());
+  explicit Channels(int64_t count) : values_(RoundUp(count, kLanes)) {}
+  template <typename T>
+  Channels(int64_t count, const T* values) : Channels(count) {
+    std::copy_n(values, count, values_.begin());
   }
   float& operator[](int64_t channel) { return values_[channel]; }
   const float* data() const { return values_.data(); }
@@ -34,9 +35,15 @@ class Channels {
 
 // A vector's worth of one row.
 struct Place {
-  HWY_INLINE Vector In(const float* array) const { return LoadFirst(array + at, count); }
+  template <typename T>
+  HWY_INLINE Vector In(const T* array) const {
+    return LoadFirst(array + at, count);
+  }
   HWY_INLINE Vector Of(const float* channels) const { return Load(channels + channel); }
-  HWY_INLINE void Put(Vector values, float* array) const { StoreFirst(values, array + at, count); }
+  template <typename T>
+  HWY_INLINE void Put(Vector values, T* array) const {
+    StoreFirst(values, array + at, count);
+  }
 
   int64_t at;
   int64_t channel;
@@ -105,8 +112,9 @@ HWY_INLINE void AddTo(float* sums, Place place, Vector terms) {
 
 // A block's squares are taken around its own mean while it is in the cache, so that a mean far from
 // 0 costs no digits. The totals are around the first row.
+template <typename T>
 void Measure(const Normalization& norm) {
-  const float* x = norm.x.as();
+  const T* x = norm.x.as<T>();
   const int64_t channels = norm.channels;
   const Channels origin(channels, x);
   const Totals totals =
@@ -139,15 +147,14 @@ void Measure(const Normalization& norm) {
   }
 }
 
-}  // namespace
-
-void NormalizeBatch(const Normalization& norm, bool training, float* y) {
-  if (training) Measure(norm);
+template <typename T>
+void Normalize(const Normalization& norm, bool training, T* y) {
+  if (training) Measure<T>(norm);
   const Affine affine(norm);
   InParts(norm.rows(), norm.channels, [&](Range rows) HWY_ATTR {
     ForEachPlace(
         rows, norm.channels,
-        [y, x = norm.x.as(), addend = norm.addend.as(), rectifies = norm.rectifies,
+        [y, x = norm.x.as<T>(), addend = norm.addend.as<T>(), rectifies = norm.rectifies,
          mean = affine.mean.data(), factor = affine.factor.data(),
          shift = affine.shift.data()](Place place) HWY_ATTR {
           Vector value =
@@ -159,18 +166,19 @@ void NormalizeBatch(const Normalization& norm, bool training, float* y) {
 }
 
 // The first pass leaves the gradient from before the ReLU in `daddend`, or else in `dx`.
-void NormalizeBatchBackward(const Normalization& norm, const NormalizationGradients& gradients) {
+template <typename T>
+void NormalizeBackward(const Normalization& norm, const NormalizationGradients& gradients) {
   const Affine affine(norm);
-  const float* x = norm.x.as();
+  const T* x = norm.x.as<T>();
   const float* mean = affine.mean.data();
   const float* factor = affine.factor.data();
-  float* dx = gradients.dx.as();
-  float* inner = gradients.daddend ? gradients.daddend.as() : norm.rectifies ? dx : nullptr;
+  T* dx = gradients.dx.as<T>();
+  T* inner = gradients.daddend ? gradients.daddend.as<T>() : norm.rectifies ? dx : nullptr;
   const Totals totals =
       SumBlocks(norm, [&](Range rows, Channels& plain, Channels& weighted, Totals& sums) HWY_ATTR {
         ForEachPlace(rows, norm.channels,
-                     [=, y = gradients.y.as(), dy = gradients.dy.as(), rectifies = norm.rectifies,
-                      shift = affine.shift.data(), first = &plain[0],
+                     [=, y = gradients.y.as<T>(), dy = gradients.dy.as<T>(),
+                      rectifies = norm.rectifies, shift = affine.shift.data(), first = &plain[0],
                       second = &weighted[0]](Place place) HWY_ATTR {
                        const Vector centred = hn::Sub(place.In(x), place.Of(mean));
                        Vector gradient = place.In(dy);
@@ -201,14 +209,25 @@ void NormalizeBatchBackward(const Normalization& norm, const NormalizationGradie
   }
   InParts(norm.rows(), norm.channels, [&](Range rows) HWY_ATTR {
     ForEachPlace(rows, norm.channels,
-                 [=, from = inner != nullptr ? inner : gradients.dy.as(), average = averages.data(),
-                  slope = slopes.data()](Place place) HWY_ATTR {
+                 [=, from = inner != nullptr ? inner : gradients.dy.as<T>(),
+                  average = averages.data(), slope = slopes.data()](Place place) HWY_ATTR {
                    const Vector rest =
                        hn::NegMulAdd(hn::Sub(place.In(x), place.Of(mean)), place.Of(slope),
                                      hn::Sub(place.In(from), place.Of(average)));
                    place.Put(hn::Mul(rest, place.Of(factor)), dx);
                  });
   });
+}
+
+}  // namespace
+
+void NormalizeBatch(const Normalization& norm, bool training, DevicePtr y) {
+  y.is_bfloat16() ? Normalize(norm, training, y.as<Bfloat16>()) : Normalize(norm, training, y.as());
+}
+
+void NormalizeBatchBackward(const Normalization& norm, const NormalizationGradients& gradients) {
+  norm.x.is_bfloat16() ? NormalizeBackward<Bfloat16>(norm, gradients)
+                       : NormalizeBackward<float>(norm, gradients);
 }
 
 }  // namespace lockstep::HWY_NAMESPACE
@@ -220,7 +239,7 @@ namespace lockstep {
 HWY_EXPORT(NormalizeBatch);
 HWY_EXPORT(NormalizeBatchBackward);
 
-void VectorBatchNorm(const Normalization& norm, bool training, float* y) {
+void VectorBatchNorm(const Normalization& norm, bool training, DevicePtr y) {
   HWY_DYNAMIC_DISPATCH(NormalizeBatch)(norm, training, y);
 }
 

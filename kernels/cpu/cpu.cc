@@ -28,4 +28,14 @@ std::unique_ptr<Device> MakeCpuDevice(int threads) {
 
 std::string CpuDescription() { return "cpu (oneDNN, " + InstructionSet() + ")"; }
 
+Bfloat16Support CpuBfloat16() {
+  const auto has = [own = static_cast<unsigned>(dnnl::get_effective_cpu_isa())](dnnl::cpu_isa isa) {
+    return (own & static_cast<unsigned>(isa)) == static_cast<unsigned>(isa);
+  };
+  return has(dnnl::cpu_isa::avx512_core_amx)    ? Bfloat16Support::kAmx
+         : has(dnnl::cpu_isa::avx512_core_bf16) ? Bfloat16Support::kAvx512
+         : has(dnnl::cpu_isa::avx512_core)      ? Bfloat16Support::kEmulated
+                                                : Bfloat16Support::kNone;
+}
+
 }  // namespace lockstep

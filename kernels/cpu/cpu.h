@@ -13,4 +13,8 @@ std::unique_ptr<Device> MakeCpuDevice(int threads);
 
 std::string CpuDescription();
 
+// What oneDNN's convolutions have. With none, the device widens their arrays to floats.
+enum class Bfloat16Support : uint8_t { kNone, kEmulated, kAvx512, kAmx };
+Bfloat16Support CpuBfloat16();
+
 }  // namespace lockstep

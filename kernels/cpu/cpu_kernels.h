@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/reference/reference.h"
 
@@ -10,6 +11,7 @@ namespace lockstep {
 class CpuKernels : public ReferenceKernels {
  public:
   void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) override;
+  void Round(int64_t count, DevicePtr from, DevicePtr to) override;
   void SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) override;
   void Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
             DevicePtr y) override;
@@ -37,6 +39,7 @@ class CpuKernels : public ReferenceKernels {
   const absl::Status& status() const { return onednn_.status(); }
 
  private:
+  const bool lacks_bfloat16_ = CpuBfloat16() == Bfloat16Support::kNone;
   OneDnn onednn_;
   Scratch scratch_;
 };

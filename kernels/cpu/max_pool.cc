@@ -19,8 +19,9 @@ HWY_INLINE Range Covered(const Window& window, int axis, int64_t output) {
   return {std::max<int64_t>(0, first), std::min(window.input[axis], first + window.kernel[axis])};
 }
 
+template <typename T>
 HWY_INLINE void PoolWindow(const std::array<Range, 3>& box, const Dims& input, int64_t channels,
-                           const float* x, float* y, float* choices) {
+                           const T* x, T* y, float* choices) {
   const hn::RebindToSigned<Floats> indices;
   const auto place = [&](int64_t d, int64_t h, int64_t w) {
     return ((d * input[1] + h) * input[2] + w) * channels;
@@ -47,23 +48,29 @@ HWY_INLINE void PoolWindow(const std::array<Range, 3>& box, const Dims& input, i
   }
 }
 
-}  // namespace
-
-void MaxPoolRows(const PoolSpec& spec, const PoolArrays& arrays, Range rows) {
+template <typename T>
+void PoolRowsOf(const PoolSpec& spec, const PoolArrays& arrays, Range rows) {
   const Window window = spec.window;
   const Dims output = window.output();
   const int64_t channels = spec.channels;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t plane = row / output[1];
-    const float* x = arrays.x.as() + plane / output[0] * Volume(window.input) * channels;
+    const T* x = arrays.x.as<T>() + plane / output[0] * Volume(window.input) * channels;
     std::array box = {Covered(window, 0, plane % output[0]), Covered(window, 1, row % output[1]),
                       Range()};
     for (int64_t column = 0; column < output[2]; ++column) {
       box[2] = Covered(window, 2, column);
       const int64_t at = (row * output[2] + column) * channels;
-      PoolWindow(box, window.input, channels, x, arrays.y.as() + at, arrays.choices.as() + at);
+      PoolWindow(box, window.input, channels, x, arrays.y.as<T>() + at, arrays.choices.as() + at);
     }
   }
+}
+
+}  // namespace
+
+void MaxPoolRows(const PoolSpec& spec, const PoolArrays& arrays, Range rows) {
+  arrays.x.is_bfloat16() ? PoolRowsOf<Bfloat16>(spec, arrays, rows)
+                         : PoolRowsOf<float>(spec, arrays, rows);
 }
 
 }  // namespace lockstep::HWY_NAMESPACE

@@ -32,6 +32,7 @@ OneDnn::Prepared OneDnn::Prepare(const Recipe& recipe,
                                                 : dnnl::reorder(prepared.chosen_weights, argument);
     }
     prepared.memories.push_back(argument);
+    prepared.is_bfloat16.push_back(argument.get_desc().get_data_type() == memory::data_type::bf16);
   }
   prepared.scratchpad = add(DNNL_ARG_SCRATCHPAD);
   return prepared;
@@ -42,7 +43,10 @@ OneDnn::Prepared OneDnn::Prepare(const Recipe& recipe,
 void OneDnn::Execute(Prepared& prepared, std::initializer_list<Argument> arguments) {
   auto next = prepared.memories.begin();
   for (const Argument& argument : arguments) {
-    if (argument.data) (next++)->set_data_handle(argument.data.as());
+    if (!argument.data) continue;
+    const bool is_bfloat16 = prepared.is_bfloat16[next - prepared.memories.begin()];
+    (next++)->set_data_handle(is_bfloat16 ? static_cast<void*>(argument.data.as<Bfloat16>())
+                                          : argument.data.as());
   }
   prepared.scratchpad.set_data_handle(scratchpad_.Get(prepared.scratchpad.get_desc().get_size()));
   if (prepared.reorder) {
@@ -92,10 +96,11 @@ DnnlWindow::DnnlWindow(const Window& window) {
   }
 }
 
-memory::desc ChannelsLast(int64_t batch, int64_t channels, const memory::dims& positions) {
+memory::desc ChannelsLast(int64_t batch, int64_t channels, const memory::dims& positions,
+                          memory::data_type type) {
   memory::dims sizes = {batch, channels};
   sizes.insert(sizes.end(), positions.begin(), positions.end());
-  return {sizes, memory::data_type::f32,
+  return {sizes, type,
           positions.size() == 2 ? memory::format_tag::nhwc : memory::format_tag::ndhwc};
 }
 

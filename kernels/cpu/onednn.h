@@ -48,6 +48,7 @@ class OneDnn {
     dnnl::primitive primitive;
     std::vector<dnnl_exec_arg_t> arguments;
     std::vector<dnnl::memory> memories;  // Of the caller's arguments that are not null, in order.
+    std::vector<bool> is_bfloat16;       // For each of those.
     dnnl::memory scratchpad;
     int weights_id = 0;
     dnnl::reorder reorder;  // Empty if the plain layout will do.
@@ -87,7 +88,8 @@ struct DnnlWindow {
 };
 
 dnnl::memory::desc ChannelsLast(int64_t batch, int64_t channels,
-                                const dnnl::memory::dims& positions);
+                                const dnnl::memory::dims& positions,
+                                dnnl::memory::data_type type = dnnl::memory::data_type::f32);
 dnnl::memory::desc RowMajor(const dnnl::memory::dims& sizes);
 
 }  // namespace lockstep

@@ -20,14 +20,19 @@ dnnl::pooling_forward::primitive_desc Average(const OneDnn& onednn, const PoolSp
           onednn.attributes()};
 }
 
-void MaxPoolBackward(const PoolSpec& spec, const int32_t* choices, const float* dy, float* dx) {
+void AddTo(float& sum, float term) { sum += term; }
+void AddTo(Bfloat16& sum, float term) { sum = Bfloat16::Of(sum + term); }
+
+template <typename T>
+void MaxPoolBackward(const PoolSpec& spec, const int32_t* choices, const T* dy, T* dx) {
   const int64_t inputs = spec.input_values() / spec.batch;
   const int64_t outputs = spec.output_values() / spec.batch;
   InParts(spec.batch, inputs, [&](Range samples) {
     for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
-      float* own = dx + sample * inputs;
-      std::fill_n(own, inputs, 0.0F);
-      for (int64_t i = sample * outputs; i < (sample + 1) * outputs; ++i) own[choices[i]] += dy[i];
+      T* own = dx + sample * inputs;
+      std::fill_n(own, inputs, T{});
+      for (int64_t i = sample * outputs; i < (sample + 1) * outputs; ++i)
+        AddTo(own[choices[i]], dy[i]);
     }
   });
 }
@@ -41,6 +46,10 @@ void CpuKernels::Pool(const PoolSpec& spec, const PoolArrays& arrays) {
             [&](Range some) { VectorMaxPool(spec, arrays, some); });
     return;
   }
+  if (arrays.x.is_bfloat16()) {
+    ReferenceKernels::Pool(spec, arrays);
+    return;
+  }
   onednn_.Run(KeyOf("pool", spec), [&]() -> OneDnn::Recipe { return {Average(onednn_, spec)}; },
               {{DNNL_ARG_SRC, arrays.x}, {DNNL_ARG_DST, arrays.y}});
 }
@@ -48,7 +57,13 @@ void CpuKernels::Pool(const PoolSpec& spec, const PoolArrays& arrays) {
 void CpuKernels::PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                               DevicePtr dx) {
   if (spec.kind == PoolSpec::kMax) {
-    MaxPoolBackward(spec, forward.choices.as<int32_t>(), dy.as(), dx.as());
+    const int32_t* choices = forward.choices.as<int32_t>();
+    dy.is_bfloat16() ? MaxPoolBackward(spec, choices, dy.as<Bfloat16>(), dx.as<Bfloat16>())
+                     : MaxPoolBackward(spec, choices, dy.as(), dx.as());
+    return;
+  }
+  if (dy.is_bfloat16()) {
+    ReferenceKernels::PoolBackward(spec, forward, dy, dx);
     return;
   }
   const auto make = [&]() -> OneDnn::Recipe {

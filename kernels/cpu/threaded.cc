@@ -8,16 +8,21 @@ namespace lockstep {
 
 void CpuKernels::Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) {
   InParts(count, 1, [&](Range part) {
-    VectorAdd(part.size(), a.as() + part.begin, b.as() + part.begin, sum.as() + part.begin);
+    VectorAdd(part.size(), a + part.begin, b + part.begin, sum + part.begin);
   });
 }
 
+void CpuKernels::Round(int64_t count, DevicePtr from, DevicePtr to) {
+  InParts(count, 1,
+          [&](Range part) { VectorRound(part.size(), from + part.begin, to + part.begin); });
+}
+
 void CpuKernels::SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) {
-  VectorSumRows(rows, width, from.as(), sums.as());
+  VectorSumRows(rows, width, from, sums.as());
 }
 
 void CpuKernels::BatchNorm(const Normalization& norm, bool training, DevicePtr y) {
-  VectorBatchNorm(norm, training, y.as());
+  VectorBatchNorm(norm, training, y);
 }
 
 void CpuKernels::BatchNormBackward(const Normalization& norm,

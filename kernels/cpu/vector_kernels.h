@@ -8,11 +8,15 @@
 namespace lockstep {
 
 // Each does what the Kernels method of the same name does.
-void VectorAdd(int64_t count, const float* a, const float* b, float* sum);
-void VectorSumRows(int64_t rows, int64_t width, const float* from, float* sums);
+void VectorAdd(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum);
+void VectorRound(int64_t count, DevicePtr from, DevicePtr to);
+void VectorSumRows(int64_t rows, int64_t width, DevicePtr from, float* sums);
 // These two share their work among the threads themselves.
-void VectorBatchNorm(const Normalization& norm, bool training, float* y);
+void VectorBatchNorm(const Normalization& norm, bool training, DevicePtr y);
 void VectorBatchNormBackward(const Normalization& norm, const NormalizationGradients& gradients);
+
+// Both passes of a ReLU: 0 where `gates` is not positive, and else `from`.
+void VectorGate(int64_t count, const Bfloat16* gates, const Bfloat16* from, Bfloat16* to);
 
 // Some of the output's rows, counted through all samples and depths. A choice is the maximum's
 // place in its sample.

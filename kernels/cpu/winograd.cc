@@ -332,7 +332,8 @@ void BackwardWeights(const Correlation& conv, const float* x, const float* dy, f
   InParts(tiles.num_panels, points.weight_values(), [&](Range panels) {
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
       for (int part = 1; part < parts; ++part)
-        VectorAdd(points.weight_values(), sums(0, panel), sums(part, panel), sums(0, panel));
+        VectorAdd(points.weight_values(), DevicePtr(sums(0, panel)), DevicePtr(sums(part, panel)),
+                  DevicePtr(sums(0, panel)));
       stages.CollectWeights(panel, sums(0, panel), dweights);
     }
   });

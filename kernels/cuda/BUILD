@@ -11,6 +11,7 @@ OWN_KERNELS = [
     "geometry.h",
     "movement.h",
     "normalization.h",
+    "numbers.h",
     "score.h",
     "window.h",
 ]
@@ -21,6 +22,7 @@ genrule(
     srcs = OWN_KERNELS + [
         "launch.cu",
         "launch.h",
+        "//base:bfloat16.h",
         "//base:cuda_mark.h",
         "//base:random.h",
         "//kernels:device_ptr.h",

@@ -7,6 +7,7 @@
 
 #include "base/random.h"
 #include "kernels/cuda/geometry.h"
+#include "kernels/cuda/numbers.h"
 #include "kernels/specs.h"
 
 namespace lockstep::cuda {
@@ -48,16 +49,16 @@ struct ActivateKernel {
   LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
     if (SlopeNeedsInput(kind)) {
       const ValueAndSlope at = AtInput(kind, from[i]);
-      to[i] = dy == nullptr ? at.value : at.slope * dy[i];
+      to.Set(i, dy.is_null() ? at.value : at.slope * dy[i]);
     } else {
-      to[i] = dy == nullptr ? Activated(kind, from[i]) : Through(kind, from[i], dy[i]);
+      to.Set(i, dy.is_null() ? Activated(kind, from[i]) : Through(kind, from[i], dy[i]));
     }
   }
 
   Activation kind;
-  const float* from;
-  const float* dy;
-  float* to;
+  Numbers from;
+  Numbers dy;
+  Numbers to;
 };
 
 // An item is one row. Forward if `dy` is null; backward, `from` is the forward pass's result.

@@ -23,11 +23,14 @@ Kernels& CudaKernels::Remembered(std::string key, absl::FunctionRef<Choice()> ch
 Kernels& CudaKernels::For(const ConvSpec& spec, ConvPass pass,
                           std::initializer_list<DevicePtr> arrays) {
   const auto is_aligned = [](DevicePtr array) {
-    return reinterpret_cast<uintptr_t>(array.as()) % 16 == 0;
+    return reinterpret_cast<uintptr_t>(array.address()) % 16 == 0;
   };
-  if (spec.is_dense() || !std::ranges::all_of(arrays, is_aligned)) return own_;
-  return Remembered(absl::StrCat("conv ", pass, BytesOf(spec)), [&] {
-    return ConvProbe(spec, pass, context_.allows_tf32()).Choose(own_, ConvWays(own_, spec, pass));
+  const bool is_bfloat16 = arrays.begin()->is_bfloat16();
+  if ((spec.is_dense() && !is_bfloat16) || !std::ranges::all_of(arrays, is_aligned)) return own_;
+  return Remembered(absl::StrCat("conv ", pass, is_bfloat16, BytesOf(spec)), [&] {
+    const Probe probe =
+        is_bfloat16 ? Bfloat16ConvProbe(spec, pass) : ConvProbe(spec, pass, context_.allows_tf32());
+    return probe.Choose(own_, ConvWays(own_, spec, pass, is_bfloat16));
   });
 }
 
@@ -37,7 +40,8 @@ Kernels& CudaKernels::For(const PoolSpec& spec) {
 }
 
 Kernels& CudaKernels::For(const Normalization& norm) {
-  if (norm.rows() < kFewestBatchNormRows || norm.addend || norm.rectifies) return own_;
+  if (norm.rows() < kFewestBatchNormRows || norm.addend || norm.rectifies || norm.x.is_bfloat16())
+    return own_;
   const std::array<int64_t, 4> sizes = {norm.batch, norm.positions, norm.channels,
                                         std::bit_cast<int32_t>(norm.epsilon)};
   return Remembered(absl::StrCat("norm ", BytesOf(sizes)),
@@ -77,12 +81,12 @@ void CudaKernels::ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DeviceP
 }
 
 void CudaKernels::Pool(const PoolSpec& spec, const PoolArrays& arrays) {
-  For(spec).Pool(spec, arrays);
+  (arrays.x.is_bfloat16() ? own_ : For(spec)).Pool(spec, arrays);
 }
 
 void CudaKernels::PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                                DevicePtr dx) {
-  For(spec).PoolBackward(spec, forward, dy, dx);
+  (dy.is_bfloat16() ? own_ : For(spec)).PoolBackward(spec, forward, dy, dx);
 }
 
 // Inference is one pass over the values, where cuDNN has nothing to add.

@@ -15,19 +15,26 @@ struct Algorithm {
   cudnnMathType_t math = CUDNN_FMA_MATH;
 };
 
+cudnnDataType_t TypeOf(bool is_bfloat16) {
+  return is_bfloat16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT;
+}
+
+// In bfloat16 cuDNN wants the filter in that type too, and gives its gradient so.
 class CudnnConv : public CudnnWay {
  public:
-  CudnnConv(const OwnKernels& own, const ConvSpec& spec, ConvPass pass, Algorithm algorithm)
+  CudnnConv(const OwnKernels& own, const ConvSpec& spec, ConvPass pass, Algorithm algorithm,
+            bool is_bfloat16)
       : CudnnWay(own,
                  absl::StrCat("algorithm ", algorithm.number,
                               algorithm.math == CUDNN_TENSOR_OP_MATH ? " on tensor cores" : "")),
-        d_(spec, algorithm.math, errors_),
+        d_(spec, algorithm.math, errors_, TypeOf(is_bfloat16)),
         forward_(static_cast<cudnnConvolutionFwdAlgo_t>(algorithm.number)),
         backward_data_(static_cast<cudnnConvolutionBwdDataAlgo_t>(algorithm.number)),
         backward_weights_(static_cast<cudnnConvolutionBwdFilterAlgo_t>(algorithm.number)),
         taps_(Volume(spec.window.kernel)),
         group_channels_(spec.in_channels / spec.groups),
-        is_reordered_(taps_ > 1 && group_channels_ > 1),
+        is_bfloat16_(is_bfloat16),
+        is_reordered_(is_bfloat16 || (taps_ > 1 && group_channels_ > 1)),
         filter_values_(is_reordered_ ? ValuesFor(spec.weight_values() * sizeof(float)) : 0) {
     if (IsReady()) Check(AskForWorkspace(pass));
   }
@@ -39,9 +46,9 @@ class CudnnConv : public CudnnWay {
     const auto [filter, workspace] = Lay(weights);
     if (is_reordered_) Transpose(spec.out_channels, group_channels_, taps_, 1, weights, filter);
     if (!IsReady()) return;
-    Check(cudnnConvolutionForward(cudnn(), &kOne, d_.x.get(), x.as(), d_.filter.get(), filter.as(),
-                                  d_.conv.get(), forward_, workspace.as(), workspace_bytes_, &kZero,
-                                  d_.y.get(), y.as()));
+    Check(cudnnConvolutionForward(cudnn(), &kOne, d_.x.get(), x.address(), d_.filter.get(),
+                                  filter.address(), d_.conv.get(), forward_, workspace.as(),
+                                  workspace_bytes_, &kZero, d_.y.get(), y.address()));
     AddBias(spec, bias, y);
   }
 
@@ -50,18 +57,19 @@ class CudnnConv : public CudnnWay {
     const auto [filter, workspace] = Lay(weights);
     if (is_reordered_) Transpose(spec.out_channels, group_channels_, taps_, 1, weights, filter);
     if (!IsReady()) return;
-    Check(cudnnConvolutionBackwardData(cudnn(), &kOne, d_.filter.get(), filter.as(), d_.y.get(),
-                                       dy.as(), d_.conv.get(), backward_data_, workspace.as(),
-                                       workspace_bytes_, &kZero, d_.x.get(), dx.as()));
+    Check(cudnnConvolutionBackwardData(
+        cudnn(), &kOne, d_.filter.get(), filter.address(), d_.y.get(), dy.address(), d_.conv.get(),
+        backward_data_, workspace.as(), workspace_bytes_, &kZero, d_.x.get(), dx.address()));
   }
 
   void ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy, DevicePtr dweights,
                            DevicePtr dbias) override {
     const auto [filter, workspace] = Lay(dweights);
     if (!IsReady()) return;
-    Check(cudnnConvolutionBackwardFilter(cudnn(), &kOne, d_.x.get(), x.as(), d_.y.get(), dy.as(),
-                                         d_.conv.get(), backward_weights_, workspace.as(),
-                                         workspace_bytes_, &kZero, d_.filter.get(), filter.as()));
+    Check(cudnnConvolutionBackwardFilter(cudnn(), &kOne, d_.x.get(), x.address(), d_.y.get(),
+                                         dy.address(), d_.conv.get(), backward_weights_,
+                                         workspace.as(), workspace_bytes_, &kZero, d_.filter.get(),
+                                         filter.address()));
     if (is_reordered_) Transpose(spec.out_channels, taps_, group_channels_, 1, filter, dweights);
     SumBias(spec, dy, dbias);
   }
@@ -84,7 +92,7 @@ class CudnnConv : public CudnnWay {
   // Where cuDNN finds the filter that stands for `weights`, and its workspace.
   std::pair<DevicePtr, DevicePtr> Lay(DevicePtr weights) {
     const DevicePtr start = memory_.Workspace(filter_values_ + ValuesFor(workspace_bytes_));
-    return {is_reordered_ ? start : weights, start + filter_values_};
+    return {is_reordered_ ? start.Holding(is_bfloat16_) : weights, start + filter_values_};
   }
 
   const ConvDescriptors d_;
@@ -94,7 +102,8 @@ class CudnnConv : public CudnnWay {
   const cudnnConvolutionBwdFilterAlgo_t backward_weights_;
   const int64_t taps_;
   const int64_t group_channels_;
-  const bool is_reordered_;  // Whether channels last is another order than the weights have.
+  const bool is_bfloat16_;
+  const bool is_reordered_;  // Whether the filter has another order or type than the weights.
   const int64_t filter_values_;
   size_t workspace_bytes_ = 0;
 };
@@ -131,13 +140,16 @@ size_t WorkspaceLimit(const ConvSpec& spec) {
 
 }  // namespace
 
-absl::StatusOr<CudnnWays> ConvWays(const OwnKernels& own, const ConvSpec& spec, ConvPass pass) {
+absl::StatusOr<CudnnWays> ConvWays(const OwnKernels& own, const ConvSpec& spec, ConvPass pass,
+                                   bool is_bfloat16) {
   Context& context = own.context();
   if (context.allows_tf32() && !spec.window.is_flat() && HasWrongTf32In3d(cudnnGetVersion()))
     return absl::UnimplementedError(
-        "cuDNN 9.10.2 to 9.15 are known to get 3-D convolutions wrong in TF32");
+        "cuDNN 9.10.2 to 9.15 are known to get 3-D convolutions wrong on tensor cores");
   Errors errors;
-  const ConvDescriptors d(spec, MathType(context.allows_tf32()), errors);
+  const ConvDescriptors d(spec,
+                          is_bfloat16 ? CUDNN_TENSOR_OP_MATH : MathType(context.allows_tf32()),
+                          errors, TypeOf(is_bfloat16));
   const std::vector<Algorithm> algorithms =
       pass == ConvPass::kForward
           ? Ask<cudnnConvolutionFwdAlgoPerf_t>(
@@ -152,7 +164,7 @@ absl::StatusOr<CudnnWays> ConvWays(const OwnKernels& own, const ConvSpec& spec, 
   RETURN_IF_ERROR(errors.status());
   CudnnWays ways;
   for (const Algorithm algorithm : algorithms) {
-    auto way = std::make_unique<CudnnConv>(own, spec, pass, algorithm);
+    auto way = std::make_unique<CudnnConv>(own, spec, pass, algorithm, is_bfloat16);
     if (way->workspace_bytes() <= WorkspaceLimit(spec)) ways.push_back(std::move(way));
   }
   if (!ways.empty()) return ways;

@@ -13,7 +13,8 @@ Ints Axes(const Window& window, const Dims& dims, Errors& errors, Ints leading =
   return leading;
 }
 
-TensorDescriptor Tensor(cudnnTensorFormat_t format, const Ints& sizes, Errors& errors) {
+TensorDescriptor Tensor(cudnnTensorFormat_t format, const Ints& sizes, Errors& errors,
+                        cudnnDataType_t type = CUDNN_DATA_FLOAT) {
   int64_t values = 1;
   for (const int size : sizes) values = int64_t{errors.Narrow(values * size)};
   TensorDescriptor tensor =
@@ -27,24 +28,26 @@ TensorDescriptor Tensor(cudnnTensorFormat_t format, const Ints& sizes, Errors& e
     if (i != 1 || !channels_last) strides[i] = std::exchange(stride, stride * sizes[i]);
   }
   if (errors.ok())
-    errors.Check(cudnnSetTensorNdDescriptor(tensor.get(), CUDNN_DATA_FLOAT,
-                                            static_cast<int>(sizes.size()), sizes.data(),
-                                            strides.data()));
+    errors.Check(cudnnSetTensorNdDescriptor(tensor.get(), type, static_cast<int>(sizes.size()),
+                                            sizes.data(), strides.data()));
   return tensor;
 }
 
 TensorDescriptor Activations(int64_t batch, int64_t channels, const Window& window,
-                             const Dims& positions, Errors& errors) {
+                             const Dims& positions, Errors& errors,
+                             cudnnDataType_t type = CUDNN_DATA_FLOAT) {
   return Tensor(CUDNN_TENSOR_NHWC,
                 Axes(window, positions, errors, {errors.Narrow(batch), errors.Narrow(channels)}),
-                errors);
+                errors, type);
 }
 
 }  // namespace
 
-ConvDescriptors::ConvDescriptors(const ConvSpec& spec, cudnnMathType_t math, Errors& errors)
-    : x(Activations(spec.batch, spec.in_channels, spec.window, spec.window.input, errors)),
-      y(Activations(spec.batch, spec.out_channels, spec.window, spec.window.output(), errors)),
+ConvDescriptors::ConvDescriptors(const ConvSpec& spec, cudnnMathType_t math, Errors& errors,
+                                 cudnnDataType_t type)
+    : x(Activations(spec.batch, spec.in_channels, spec.window, spec.window.input, errors, type)),
+      y(Activations(spec.batch, spec.out_channels, spec.window, spec.window.output(), errors,
+                    type)),
       filter(Create(errors, cudnnCreateFilterDescriptor, cudnnDestroyFilterDescriptor)),
       conv(Create(errors, cudnnCreateConvolutionDescriptor, cudnnDestroyConvolutionDescriptor)) {
   const Window& window = spec.window;
@@ -53,8 +56,8 @@ ConvDescriptors::ConvDescriptors(const ConvSpec& spec, cudnnMathType_t math, Err
            {errors.Narrow(spec.out_channels), errors.Narrow(spec.in_channels / spec.groups)});
   const int rank = static_cast<int>(sizes.size());
   if (!errors.ok()) return;
-  errors.Check(cudnnSetFilterNdDescriptor(filter.get(), CUDNN_DATA_FLOAT, CUDNN_TENSOR_NHWC, rank,
-                                          sizes.data()));
+  errors.Check(
+      cudnnSetFilterNdDescriptor(filter.get(), type, CUDNN_TENSOR_NHWC, rank, sizes.data()));
   errors.Check(cudnnSetConvolutionNdDescriptor(
       conv.get(), rank - 2, Axes(window, window.padding, errors).data(),
       Axes(window, window.stride, errors).data(), Axes(window, window.dilation, errors).data(),

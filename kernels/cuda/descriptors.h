@@ -16,9 +16,11 @@ inline cudnnMathType_t MathType(bool allows_tf32) {
   return allows_tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
 }
 
-// Filters have their channels last, as activations do: [out, kernel..., in].
+// Filters have their channels last, as activations do: [out, kernel..., in]. Whatever the `type` of
+// the arrays, products are summed in float.
 struct ConvDescriptors {
-  ConvDescriptors(const ConvSpec& spec, cudnnMathType_t math, Errors& errors);
+  ConvDescriptors(const ConvSpec& spec, cudnnMathType_t math, Errors& errors,
+                  cudnnDataType_t type = CUDNN_DATA_FLOAT);
 
   TensorDescriptor x;
   TensorDescriptor y;

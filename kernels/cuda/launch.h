@@ -21,8 +21,8 @@ using OwnKernel =
                  ColumnSumKernel<StoredTerm>, CopyKernel, CopyPartsKernel, CopyRowsKernel,
                  DigestKernel, FillKernel, FoldKernel, GatherKernel, InverseDeviationKernel,
                  LastStepKernel, LayerNormKernel, MultiplyKernel, NoiseKernel, NormalizeBytesKernel,
-                 PoolBackwardKernel, PoolKernel, ScaleKernel, ScatterKernel, SeedKernel,
-                 SoftmaxKernel, StatisticsKernel, StretchBackwardKernel, StretchKernel,
+                 PoolBackwardKernel, PoolKernel, RoundKernel, ScaleKernel, ScatterKernel,
+                 SeedKernel, SoftmaxKernel, StatisticsKernel, StretchBackwardKernel, StretchKernel,
                  SwapTimeKernel, TransposeKernel, UnfoldKernel>;
 
 // Queues `count` items of a kernel. launch.cu, the only file that nvcc compiles, defines it.

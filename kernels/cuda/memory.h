@@ -22,7 +22,8 @@ class Memory {
 
   // For the kernels that are queued before the next call.
   DevicePtr Workspace(int64_t values) { return Grow(workspace_, values); }
-  void DropWorkspace() { workspace_ = {}; }
+  DevicePtr Widened(int64_t values) { return Grow(widened_, values); }  // A second one.
+  void DropWorkspace() { workspace_ = widened_ = {}; }
 
   // What a library keeps from a layer's forward pass to its backward pass. `owner` is an address in
   // the layer's own state, and this lives as long as the buffer around that address. Asking for
@@ -45,6 +46,7 @@ class Memory {
   Context& context_;
   std::map<const float*, Growing> kept_;  // Before the buffers, since Free reads it.
   Growing workspace_;
+  Growing widened_;
   DeviceBuffer partial_sums_;
   DeviceBuffer for_cublas_;
 };

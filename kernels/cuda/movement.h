@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/geometry.h"
+#include "kernels/cuda/numbers.h"
 #include "kernels/specs.h"
 
 namespace lockstep::cuda {
@@ -19,6 +20,13 @@ struct CopyKernel {
 
   const float* from;
   float* to;
+};
+
+struct RoundKernel {
+  LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const { to.Set(i, Bfloat16::Of(from[i])); }
+
+  Numbers from;
+  Numbers to;
 };
 
 // Several copies in one launch. The items count through the parts in turn.
@@ -54,12 +62,12 @@ struct TransposeKernel {
     const int64_t in_a = i / inner % a;
     const int64_t in_b = i / (inner * a) % b;
     const int64_t outer = i / (inner * a * b);
-    to[i] = from[((outer * a + in_a) * b + in_b) * inner + i % inner];
+    to.Set(i, from[((outer * a + in_a) * b + in_b) * inner + i % inner]);
   }
 
   int64_t a, b, inner;
-  const float* from;
-  float* to;
+  Numbers from;
+  Numbers to;
 };
 
 // Between [batch, steps, width] and [steps, batch, width], whose steps `reverse` turns round.
@@ -83,13 +91,13 @@ struct SwapTimeKernel {
 // The sum of two slices, of two branches, or with a `period` of a bias and each row.
 struct AddKernel {
   LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
-    sum[i] = a[i] + b[period == 0 ? i : i % period];
+    sum.Set(i, a[i] + b[period == 0 ? i : i % period]);
   }
 
   int64_t period;
-  const float* a;
-  const float* b;
-  float* sum;
+  Numbers a;
+  Numbers b;
+  Numbers sum;
 };
 
 struct MultiplyKernel {
@@ -238,7 +246,7 @@ struct StoredTerm {
   }
 
   int64_t width;
-  const float* values;
+  Numbers values;
 };
 
 }  // namespace lockstep::cuda

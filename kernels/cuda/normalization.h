@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/geometry.h"
+#include "kernels/cuda/numbers.h"
 
 namespace lockstep::cuda {
 
@@ -87,18 +88,18 @@ struct BatchNormTerm {
   }
   // From before the ReLU.
   LOCKSTEP_HOST_DEVICE float Gradient(int64_t i, int64_t column) const {
-    return !rectifies || (y == nullptr ? Normalized(i, column) : y[i]) > 0 ? dy[i] : 0;
+    return !rectifies || (y.is_null() ? Normalized(i, column) : y[i]) > 0 ? dy[i] : 0;
   }
 
   int64_t width;
-  const float* x;
+  Numbers x;
   const float* mean;
   const float* factor;  // The inverse deviation.
   const float* scale;
   const float* shift;
   bool rectifies;
-  const float* y;
-  const float* dy;
+  Numbers y;
+  Numbers dy;
   Kind kind;
 };
 
@@ -117,13 +118,13 @@ struct InverseDeviationKernel {
 struct BatchNormKernel {
   LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
     float value = columns.Normalized(i, i % columns.width);
-    if (addend != nullptr) value += addend[i];
-    y[i] = columns.rectifies && value <= 0 ? 0 : value;
+    if (!addend.is_null()) value += addend[i];
+    y.Set(i, columns.rectifies && value <= 0 ? 0 : value);
   }
 
   BatchNormTerm columns;
-  const float* addend;
-  float* y;
+  Numbers addend;
+  Numbers y;
 };
 
 // An item is one value of dx.
@@ -131,17 +132,17 @@ struct BatchNormBackwardKernel {
   LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
     const int64_t j = i % columns.width;
     const float gradient = columns.Gradient(i, j);
-    if (daddend != nullptr) daddend[i] = gradient;
-    dx[i] = (gradient - (dshift[j] + columns.Standardized(i, j) * dscale[j]) / rows) *
-            columns.scale[j] * columns.factor[j];
+    if (!daddend.is_null()) daddend.Set(i, gradient);
+    dx.Set(i, (gradient - (dshift[j] + columns.Standardized(i, j) * dscale[j]) / rows) *
+                  columns.scale[j] * columns.factor[j]);
   }
 
   BatchNormTerm columns;
   float rows;
   const float* dscale;
   const float* dshift;
-  float* dx;
-  float* daddend;
+  Numbers dx;
+  Numbers daddend;
 };
 
 // Kernels::SumStatistics, from the mean and the inverse deviation. An item is a column.

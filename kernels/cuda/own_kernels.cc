@@ -11,7 +11,7 @@ LayerNormRows RowsOf(const Normalization& norm, DevicePtr dy) {
 }
 
 BatchNormTerm ColumnsOf(const Normalization& norm, const float* factor) {
-  return {norm.channels,   norm.x.as(),     norm.mean.as(), factor,
+  return {norm.channels,   norm.x,          norm.mean.as(), factor,
           norm.scale.as(), norm.shift.as(), norm.rectifies};
 }
 
@@ -31,8 +31,8 @@ void OwnKernels::SumColumns(int64_t rows, int64_t width, const Term& term, Devic
     context_.Launch(width, ColumnSumKernel<Term>{term, rows, width, 1, factor, sums.as()});
     return;
   }
-  float* partial = (memory_.partial_sums() + pass % 2 * Memory::kPartialValues).as();
-  context_.Launch(parts * width, ColumnSumKernel<Term>{term, rows, width, parts, 1, partial});
+  const DevicePtr partial = memory_.partial_sums() + pass % 2 * Memory::kPartialValues;
+  context_.Launch(parts * width, ColumnSumKernel<Term>{term, rows, width, parts, 1, partial.as()});
   SumColumns(parts, width, StoredTerm{width, partial}, sums, factor, pass + 1);
 }
 
@@ -52,15 +52,19 @@ void OwnKernels::CopyRows(int64_t rows, int64_t width, DevicePtr from, int64_t f
 
 void OwnKernels::Transpose(int64_t outer, int64_t a, int64_t b, int64_t inner, DevicePtr from,
                            DevicePtr to) {
-  context_.Launch(outer * a * b * inner, TransposeKernel{a, b, inner, from.as(), to.as()});
+  context_.Launch(outer * a * b * inner, TransposeKernel{a, b, inner, from, to});
 }
 
 void OwnKernels::Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) {
-  context_.Launch(count, AddKernel{0, a.as(), b.as(), sum.as()});
+  context_.Launch(count, AddKernel{0, a, b, sum});
 }
 
 void OwnKernels::Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) {
   context_.Launch(count, ScaleKernel{factor, from.as(), to.as()});
+}
+
+void OwnKernels::Round(int64_t count, DevicePtr from, DevicePtr to) {
+  context_.Launch(count, RoundKernel{from, to});
 }
 
 void OwnKernels::NormalizeBytes(const ByteScaling& scaling, DevicePtr bytes, DevicePtr to) {
@@ -68,54 +72,70 @@ void OwnKernels::NormalizeBytes(const ByteScaling& scaling, DevicePtr bytes, Dev
 }
 
 void OwnKernels::SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) {
-  SumColumns(rows, width, StoredTerm{width, from.as()}, sums);
+  SumColumns(rows, width, StoredTerm{width, from}, sums);
 }
 
 void OwnKernels::AddBias(const ConvSpec& spec, DevicePtr bias, DevicePtr y) {
-  if (bias)
-    context_.Launch(spec.output_values(), AddKernel{spec.out_channels, y.as(), bias.as(), y.as()});
+  if (bias) context_.Launch(spec.output_values(), AddKernel{spec.out_channels, y, bias, y});
 }
 
 void OwnKernels::SumBias(const ConvSpec& spec, DevicePtr dy, DevicePtr dbias) {
   if (dbias) SumRows(spec.output_values() / spec.out_channels, spec.out_channels, dy, dbias);
 }
 
+// cuBLAS gets floats, so arrays of bfloat16 are widened first and rounded afterwards.
+std::array<DevicePtr, 3> OwnKernels::AsFloats(const ConvSpec& spec, std::array<DevicePtr, 3> arrays,
+                                              size_t written) {
+  if (!arrays[0].is_bfloat16()) return arrays;
+  const std::array sizes = {spec.input_values(), spec.weight_values(), spec.output_values()};
+  DevicePtr next = memory_.Widened(sizes[0] + sizes[1] + sizes[2] + 2 * Memory::kAlignValues);
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (i != written) Round(sizes[i], arrays[i], next);
+    arrays[i] = std::exchange(next, next + RoundUp(sizes[i], Memory::kAlignValues));
+  }
+  return arrays;
+}
+
 void OwnKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
                       DevicePtr y) {
-  UnfoldedConv(context_, memory_, spec).Forward(x, weights, y);
-  AddBias(spec, bias, y);
+  const auto [input, filter, output] = AsFloats(spec, {x, weights, y}, /*written=*/2);
+  UnfoldedConv(context_, memory_, spec).Forward(input, filter, output);
+  AddBias(spec, bias, output);
+  Copy(spec.output_values(), output, y);
 }
 
 void OwnKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr weights,
                                   DevicePtr dx) {
-  UnfoldedConv(context_, memory_, spec).BackwardData(dy, weights, dx);
+  const auto [input, filter, output] = AsFloats(spec, {dx, weights, dy}, /*written=*/0);
+  UnfoldedConv(context_, memory_, spec).BackwardData(output, filter, input);
+  Copy(spec.input_values(), input, dx);
 }
 
 void OwnKernels::ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy,
                                      DevicePtr dweights, DevicePtr dbias) {
-  UnfoldedConv(context_, memory_, spec).BackwardWeights(x, dy, dweights);
+  const auto [input, unused, output] = AsFloats(spec, {x, dweights, dy}, /*written=*/1);
+  UnfoldedConv(context_, memory_, spec).BackwardWeights(input, output, dweights);
   SumBias(spec, dy, dbias);
 }
 
 void OwnKernels::Pool(const PoolSpec& spec, const PoolArrays& arrays) {
-  context_.Launch(spec.output_values(), PoolKernel{Slide(spec.window), spec.channels, arrays.x.as(),
-                                                   arrays.y.as(), ChoicesOf(spec, arrays)});
+  context_.Launch(spec.output_values(), PoolKernel{Slide(spec.window), spec.channels, arrays.x,
+                                                   arrays.y, ChoicesOf(spec, arrays)});
 }
 
 void OwnKernels::PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                               DevicePtr dx) {
-  context_.Launch(spec.input_values(),
-                  PoolBackwardKernel{Slide(spec.window), spec.channels, ChoicesOf(spec, forward),
-                                     dy.as(), dx.as()});
+  context_.Launch(spec.input_values(), PoolBackwardKernel{Slide(spec.window), spec.channels,
+                                                          ChoicesOf(spec, forward), dy, dx});
 }
 
 void OwnKernels::Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) {
-  context_.Launch(count, ActivateKernel{kind, x.as(), nullptr, y.as()});
+  context_.Launch(count, ActivateKernel{kind, x, {}, y});
 }
 
 void OwnKernels::ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
                                   DevicePtr dx) {
-  context_.Launch(count, ActivateKernel{kind, y.as(), dy.as(), dx.as()});
+  context_.Launch(count, ActivateKernel{kind, y, dy, dx});
 }
 
 void OwnKernels::BatchNorm(const Normalization& norm, bool training, DevicePtr y) {
@@ -124,19 +144,18 @@ void OwnKernels::BatchNorm(const Normalization& norm, bool training, DevicePtr y
   float* factor = (training ? norm.variance : memory_.Workspace(norm.channels)).as();
   const BatchNormTerm columns = ColumnsOf(norm, factor);
   if (training) {
-    SumColumns(norm.rows(), norm.channels, StoredTerm{norm.channels, norm.x.as()}, norm.mean,
-               1 / rows);
+    SumColumns(norm.rows(), norm.channels, StoredTerm{norm.channels, norm.x}, norm.mean, 1 / rows);
     SumColumns(norm.rows(), norm.channels, columns, norm.variance, 1 / rows);
   }
   context_.Launch(norm.channels, InverseDeviationKernel{norm.epsilon, norm.variance.as(), factor});
-  context_.Launch(norm.rows() * norm.channels, BatchNormKernel{columns, norm.addend.as(), y.as()});
+  context_.Launch(norm.rows() * norm.channels, BatchNormKernel{columns, norm.addend, y});
 }
 
 void OwnKernels::BatchNormBackward(const Normalization& norm,
                                    const NormalizationGradients& gradients) {
   BatchNormTerm columns = ColumnsOf(norm, norm.variance.as());
-  columns.y = gradients.y.as();
-  columns.dy = gradients.dy.as();
+  columns.y = gradients.y;
+  columns.dy = gradients.dy;
   columns.kind = BatchNormTerm::kShiftGradient;
   SumColumns(norm.rows(), norm.channels, columns, gradients.dshift);
   columns.kind = BatchNormTerm::kScaleGradient;
@@ -144,7 +163,7 @@ void OwnKernels::BatchNormBackward(const Normalization& norm,
   context_.Launch(
       norm.rows() * norm.channels,
       BatchNormBackwardKernel{columns, static_cast<float>(norm.rows()), gradients.dscale.as(),
-                              gradients.dshift.as(), gradients.dx.as(), gradients.daddend.as()});
+                              gradients.dshift.as(), gradients.dx, gradients.daddend});
 }
 
 void OwnKernels::SumStatistics(const Normalization& norm, DevicePtr means, DevicePtr variances) {
@@ -246,7 +265,7 @@ void OwnKernels::SumScores(const Score& score, DevicePtr sum, DevicePtr gradient
   context_.Launch(score.rows, ClassScoreKernel{score.kind, score.width, score.k, scale,
                                                score.prediction.as(), score.target.as<int32_t>(),
                                                score.weights.as(), gradient.as(), scores});
-  SumColumns(score.rows, 1, StoredTerm{1, scores}, sum, scale);
+  SumColumns(score.rows, 1, StoredTerm{1, DevicePtr(scores)}, sum, scale);
 }
 
 }  // namespace lockstep::cuda

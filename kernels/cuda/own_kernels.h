@@ -25,6 +25,7 @@ class OwnKernels : public Kernels {
                  DevicePtr to) override;
   void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) override;
   void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) override;
+  void Round(int64_t count, DevicePtr from, DevicePtr to) override;
   void NormalizeBytes(const ByteScaling& scaling, DevicePtr bytes, DevicePtr to) override;
   void SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) override;
   void Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
@@ -72,6 +73,9 @@ class OwnKernels : public Kernels {
   Memory& memory_;
 
  private:
+  // For a convolution's input, weights and output, or their gradients.
+  std::array<DevicePtr, 3> AsFloats(const ConvSpec& spec, std::array<DevicePtr, 3> arrays,
+                                    size_t written);
   template <typename Term>
   void SumColumns(int64_t rows, int64_t width, const Term& term, DevicePtr sums, float factor = 1,
                   int pass = 0);

@@ -53,6 +53,41 @@ Probe ConvProbe(const ConvSpec& spec, ConvPass pass, bool allows_tf32) {
           allows_tf32 ? 2e-3F : kFloat32Tolerance, spec.batch, 2, set_up};
 }
 
+// Probes are seeded and digested in floats, so the operation converts on its way in and out. The
+// tolerance lets each result be rounded to the next bfloat16.
+Probe Bfloat16ConvProbe(const ConvSpec& spec, ConvPass pass) {
+  Probe probe = ConvProbe(spec, pass, /*allows_tf32=*/true);
+  probe.operation += " in bfloat16";
+  probe.tolerance = 1e-2F;
+  probe.set_up = [=](ProbeArrays& arrays, int64_t batch) {
+    const ConvSpec sizes = WithBatch(spec, batch);
+    const auto array = [&](int64_t count, ConvPass writer) {
+      return pass == writer ? arrays.Output(count) : arrays.Input(count);
+    };
+    const int64_t inputs = sizes.input_values();
+    const int64_t outputs = sizes.output_values();
+    const DevicePtr wide_x = array(inputs, ConvPass::kBackwardData);
+    const DevicePtr weights = array(sizes.weight_values(), ConvPass::kBackwardWeights);
+    const DevicePtr wide_y = array(outputs, ConvPass::kForward);
+    const DevicePtr x = arrays.State(CeilDiv(inputs, 2)).Holding(/*bfloat16=*/true);
+    const DevicePtr y = arrays.State(CeilDiv(outputs, 2)).Holding(/*bfloat16=*/true);
+    return [=](Kernels& kernels) {
+      kernels.Round(inputs, wide_x, x);
+      kernels.Round(outputs, wide_y, y);
+      if (pass == ConvPass::kForward) {
+        kernels.Conv(sizes, x, weights, {}, y);
+        kernels.Round(outputs, y, wide_y);
+      } else if (pass == ConvPass::kBackwardData) {
+        kernels.ConvBackwardData(sizes, y, weights, x);
+        kernels.Round(inputs, x, wide_x);
+      } else {
+        kernels.ConvBackwardWeights(sizes, x, y, weights, {});
+      }
+    };
+  };
+  return probe;
+}
+
 // The input has ties, since only the first of equal maxima may get the gradient.
 Probe PoolProbe(const PoolSpec& spec) {
   const auto set_up = [=](ProbeArrays& arrays, int64_t batch) {

@@ -11,6 +11,7 @@ namespace lockstep::cuda {
 inline constexpr int64_t kFewestBatchNormRows = 16;
 
 Probe ConvProbe(const ConvSpec& spec, ConvPass pass, bool allows_tf32);
+Probe Bfloat16ConvProbe(const ConvSpec& spec, ConvPass pass);
 Probe PoolProbe(const PoolSpec& spec);
 Probe BatchNormProbe(const Normalization& sizes);
 Probe RnnProbe(const SequenceSpec& spec, bool has_h0, bool has_c0, bool allows_tf32);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/cuda/geometry.h"
+#include "kernels/cuda/numbers.h"
 #include "kernels/specs.h"
 
 namespace lockstep::cuda {
@@ -71,32 +72,33 @@ struct PoolKernel {
         choice = static_cast<int32_t>(tap);
       }
     }
-    y[i] = choices == nullptr ? result / static_cast<float>(slide.taps) : result;
+    y.Set(i, choices == nullptr ? result / static_cast<float>(slide.taps) : result);
     if (choices != nullptr) choices[i] = choice;
   }
 
   Slide slide;
   int64_t channels;
-  const float* x;
-  float* y;
+  Numbers x;
+  Numbers y;
   int32_t* choices;
 };
 
 // An item is one value of dx.
 struct PoolBackwardKernel {
   LOCKSTEP_HOST_DEVICE void operator()(int64_t i) const {
-    dx[i] = slide.SumOverReaders(i / channels, [&](int64_t position, int64_t tap) {
+    const float sum = slide.SumOverReaders(i / channels, [&](int64_t position, int64_t tap) {
       const int64_t at = position * channels + i % channels;
       return choices == nullptr ? dy[at] / static_cast<float>(slide.taps)
                                 : (choices[at] == tap ? dy[at] : 0);
     });
+    dx.Set(i, sum);
   }
 
   Slide slide;
   int64_t channels;
   const int32_t* choices;
-  const float* dy;
-  float* dx;
+  Numbers dy;
+  Numbers dx;
 };
 
 // Writes what the output's positions from `first` on read: `patches` is [positions, channels,

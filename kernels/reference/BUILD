@@ -1,6 +1,9 @@
 cc_library(
     name = "reference",
-    srcs = glob(["*.cc"]) + ["activation.h"],
+    srcs = glob(["*.cc"]) + [
+        "activation.h",
+        "widened.h",
+    ],
     hdrs = [
         "reference.h",
         "window.h",

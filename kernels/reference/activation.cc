@@ -1,15 +1,26 @@
 #include "kernels/reference/activation.h"
 
 #include "kernels/reference/reference.h"
+#include "kernels/reference/widened.h"
 
 namespace lockstep {
 
 void ReferenceKernels::Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) {
+  if (x.is_bfloat16()) {
+    Widened wide(*this);
+    Activate(kind, count, wide.In(x, count), wide.Out(y, count));
+    return;
+  }
   for (int64_t i = 0; i < count; ++i) y.as()[i] = static_cast<float>(Activated(kind, x.as()[i]));
 }
 
 void ReferenceKernels::ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
                                         DevicePtr dx) {
+  if (y.is_bfloat16()) {
+    Widened wide(*this);
+    ActivateBackward(kind, count, wide.In(y, count), wide.In(dy, count), wide.Out(dx, count));
+    return;
+  }
   for (int64_t i = 0; i < count; ++i)
     dx.as()[i] = static_cast<float>(SlopeAt(kind, y.as()[i]) * dy.as()[i]);
 }

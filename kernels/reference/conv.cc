@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "kernels/reference/reference.h"
+#include "kernels/reference/widened.h"
 #include "kernels/reference/window.h"
 
 namespace lockstep {
@@ -27,6 +28,12 @@ void ForEachProduct(const ConvSpec& spec, Visit visit) {
 
 void ReferenceKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
                             DevicePtr y) {
+  if (x.is_bfloat16()) {
+    Widened wide(*this);
+    Conv(spec, wide.In(x, spec.input_values()), wide.In(weights, spec.weight_values()), bias,
+         wide.Out(y, spec.output_values()));
+    return;
+  }
   std::vector<double> sums(spec.output_values());
   for (size_t i = 0; bias && i < sums.size(); ++i) sums[i] = bias.as()[i % spec.out_channels];
   ForEachProduct(spec, [&](int64_t in, int64_t w, int64_t out) {
@@ -37,6 +44,12 @@ void ReferenceKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights
 
 void ReferenceKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr weights,
                                         DevicePtr dx) {
+  if (dy.is_bfloat16()) {
+    Widened wide(*this);
+    ConvBackwardData(spec, wide.In(dy, spec.output_values()),
+                     wide.In(weights, spec.weight_values()), wide.Out(dx, spec.input_values()));
+    return;
+  }
   std::vector<double> sums(spec.input_values());
   ForEachProduct(spec, [&](int64_t in, int64_t w, int64_t out) {
     sums[in] += double{dy.as()[out]} * weights.as()[w];
@@ -46,6 +59,12 @@ void ReferenceKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, Devi
 
 void ReferenceKernels::ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy,
                                            DevicePtr dweights, DevicePtr dbias) {
+  if (x.is_bfloat16()) {
+    Widened wide(*this);
+    ConvBackwardWeights(spec, wide.In(x, spec.input_values()), wide.In(dy, spec.output_values()),
+                        dweights, dbias);
+    return;
+  }
   std::vector<double> sums(spec.weight_values());
   ForEachProduct(spec, [&](int64_t in, int64_t w, int64_t out) {
     sums[w] += double{x.as()[in]} * dy.as()[out];

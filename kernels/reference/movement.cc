@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/reference/reference.h"
+#include "kernels/reference/widened.h"
 
 namespace lockstep {
 
@@ -34,6 +35,11 @@ void ReferenceKernels::Transpose(int64_t outer, int64_t a, int64_t b, int64_t in
 }
 
 void ReferenceKernels::Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) {
+  if (sum.is_bfloat16()) {
+    Widened wide(*this);
+    Add(count, wide.In(a, count), wide.In(b, count), wide.Out(sum, count));
+    return;
+  }
   for (int64_t i = 0; i < count; ++i) sum.as()[i] = a.as()[i] + b.as()[i];
 }
 
@@ -43,6 +49,17 @@ void ReferenceKernels::Multiply(int64_t count, DevicePtr a, DevicePtr b, DeviceP
 
 void ReferenceKernels::Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) {
   for (int64_t i = 0; i < count; ++i) to.as()[i] = factor * from.as()[i];
+}
+
+void ReferenceKernels::Round(int64_t count, DevicePtr from, DevicePtr to) {
+  for (int64_t i = 0; i < count; ++i) {
+    const Bfloat16 value = from.is_bfloat16() ? from.as<Bfloat16>()[i] : Bfloat16::Of(from.as()[i]);
+    if (to.is_bfloat16()) {
+      to.as<Bfloat16>()[i] = value;
+    } else {
+      to.as()[i] = value;
+    }
+  }
 }
 
 void ReferenceKernels::NormalizeBytes(const ByteScaling& scaling, DevicePtr bytes, DevicePtr to) {
@@ -58,6 +75,11 @@ void ReferenceKernels::NormalizeBytes(const ByteScaling& scaling, DevicePtr byte
 }
 
 void ReferenceKernels::SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) {
+  if (from.is_bfloat16()) {
+    Widened wide(*this);
+    SumRows(rows, width, wide.In(from, rows * width), sums);
+    return;
+  }
   std::vector<double> totals(width);
   for (int64_t i = 0; i < rows * width; ++i) totals[i % width] += from.as()[i];
   std::ranges::copy(totals, sums.as());

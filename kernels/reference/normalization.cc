@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/reference/reference.h"
+#include "kernels/reference/widened.h"
 
 namespace lockstep {
 namespace {
@@ -85,9 +86,17 @@ void NormalizeBackward(const Normalization& norm, const Groups& groups,
 }  // namespace
 
 void ReferenceKernels::BatchNorm(const Normalization& norm, bool training, DevicePtr y) {
+  const int64_t count = norm.rows() * norm.channels;
+  if (y.is_bfloat16()) {
+    Widened wide(*this);
+    Normalization floats = norm;
+    floats.x = wide.In(norm.x, count);
+    floats.addend = wide.In(norm.addend, count);
+    BatchNorm(floats, training, wide.Out(y, count));
+    return;
+  }
   if (training) Measure(norm, ByChannel(norm));
   Normalize(norm, ByChannel(norm), y);
-  const int64_t count = norm.rows() * norm.channels;
   if (norm.addend) Add(count, y, norm.addend, y);
   if (norm.rectifies) Activate(Activation::kRelu, count, y, y);
 }
@@ -95,6 +104,15 @@ void ReferenceKernels::BatchNorm(const Normalization& norm, bool training, Devic
 void ReferenceKernels::BatchNormBackward(const Normalization& norm,
                                          const NormalizationGradients& gradients) {
   const int64_t count = norm.rows() * norm.channels;
+  if (norm.x.is_bfloat16()) {
+    Widened wide(*this);
+    Normalization floats = norm;
+    floats.x = wide.In(norm.x, count);
+    BatchNormBackward(floats, {wide.In(gradients.dy, count), wide.Out(gradients.dx, count),
+                               gradients.dscale, gradients.dshift, wide.In(gradients.y, count),
+                               wide.Out(gradients.daddend, count)});
+    return;
+  }
   std::vector<float> values(norm.rectifies ? count : 0);
   NormalizationGradients inner = gradients;
   if (norm.rectifies) {

@@ -3,12 +3,19 @@
 #include <vector>
 
 #include "kernels/reference/reference.h"
+#include "kernels/reference/widened.h"
 #include "kernels/reference/window.h"
 
 namespace lockstep {
 
 // A choice is the number of the tap that held the maximum.
 void ReferenceKernels::Pool(const PoolSpec& spec, const PoolArrays& arrays) {
+  if (arrays.x.is_bfloat16()) {
+    Widened wide(*this);
+    Pool(spec, {wide.In(arrays.x, spec.input_values()), wide.Out(arrays.y, spec.output_values()),
+                arrays.choices});
+    return;
+  }
   const auto [x, y, choices] = arrays;
   const bool is_max = spec.kind == PoolSpec::kMax;
   std::vector<double> results(spec.output_values());
@@ -30,6 +37,12 @@ void ReferenceKernels::Pool(const PoolSpec& spec, const PoolArrays& arrays) {
 
 void ReferenceKernels::PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                                     DevicePtr dx) {
+  if (dy.is_bfloat16()) {
+    Widened wide(*this);
+    PoolBackward(spec, {.choices = forward.choices}, wide.In(dy, spec.output_values()),
+                 wide.Out(dx, spec.input_values()));
+    return;
+  }
   const DevicePtr choices = forward.choices;
   std::vector<double> sums(spec.input_values());
   ForEachTap(spec.batch, spec.window, [&](int64_t output, int64_t tap, int64_t input) {

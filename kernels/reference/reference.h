@@ -5,7 +5,7 @@
 namespace lockstep {
 
 // Every kernel as plain loops, with sums in double. They define what is right; tests hold the other
-// back ends against them.
+// back ends against them. A call on bfloat16 widens its arrays and calls the same virtual method.
 class ReferenceKernels : public Kernels {
  public:
   void Fill(int64_t count, float value, DevicePtr to) override;
@@ -15,6 +15,7 @@ class ReferenceKernels : public Kernels {
                  DevicePtr to) override;
   void Add(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) override;
   void Scale(int64_t count, float factor, DevicePtr from, DevicePtr to) override;
+  void Round(int64_t count, DevicePtr from, DevicePtr to) override;
   void NormalizeBytes(const ByteScaling& scaling, DevicePtr bytes, DevicePtr to) override;
   void SumRows(int64_t rows, int64_t width, DevicePtr from, DevicePtr sums) override;
   void Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,

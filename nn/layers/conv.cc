@@ -9,7 +9,15 @@ class ConvLayer : public Layer {
  public:
   explicit ConvLayer(const ConvSpec& one_sample) : spec_(one_sample) {}
 
-  Traits traits() const override { return {.flops_per_sample = spec_.flops()}; }
+  // A small dense layer would gain nothing, and is often the one that has a table's features or
+  // gives the prediction.
+  Traits traits() const override {
+    constexpr int64_t kFewestUnits = 32;
+    const bool is_small =
+        spec_.is_dense() && std::min(spec_.in_channels, spec_.out_channels) < kFewestUnits;
+    return {.flops_per_sample = spec_.flops(),
+            .precision = is_small ? kFloatsOnly : kPrefersBfloat16};
+  }
 
   void Forward(const Pass& pass) const override {
     pass.kernels->Conv(SpecFor(pass), pass.inputs[0], pass.tensors[0], Bias(pass.tensors),

@@ -13,7 +13,8 @@ class ActivationLayer : public Layer {
     return {.works_in_place = !SlopeNeedsInput(kind_),
             .backward_reads_output = !SlopeNeedsInput(kind_),
             .backward_inputs = SlopeNeedsInput(kind_) ? 1U : 0U,
-            .role = kind_ == Activation::kRelu ? kRelu : kOther};
+            .role = kind_ == Activation::kRelu ? kRelu : kOther,
+            .precision = kind_ == Activation::kRelu ? kEither : kFloatsOnly};
   }
 
   void Forward(const Pass& pass) const override {
@@ -59,7 +60,7 @@ class SumLayer : public Layer {
   SumLayer(int64_t size, size_t terms) : size_(size), role_(terms == 2 ? kSumOfTwo : kOther) {}
 
   Traits traits() const override {
-    return {.works_in_place = true, .backward_inputs = 0, .role = role_};
+    return {.works_in_place = true, .backward_inputs = 0, .role = role_, .precision = kEither};
   }
 
   void Forward(const Pass& pass) const override {

@@ -18,7 +18,8 @@ class BatchNormLayer : public Layer {
         .backward_reads_output = adds_ && rectifies_,
         .couples_samples = true,
         .backward_inputs = 1,
-        .can_redo = true};
+        .can_redo = true,
+        .precision = kEither};
   }
 
   std::shared_ptr<const Layer> FollowedBy(Role next) const override {
@@ -46,7 +47,8 @@ class BatchNormLayer : public Layer {
     const Normalization norm = Arguments(pass);
     pass.kernels->BatchNormBackward(
         norm, {.dy = pass.output_gradients[0],
-               .dx = needs_input_gradient_ ? pass.input_gradients[0] : State(pass, kStateRows),
+               .dx = needs_input_gradient_ ? pass.input_gradients[0]
+                                           : State(pass, kStateRows).Holding(norm.x.is_bfloat16()),
                .dscale = pass.tensors.size() > kScale ? pass.tensor_sums[kScale]
                                                       : State(pass, kUnusedGradient),
                .dshift = pass.tensor_sums[kShift],

@@ -11,7 +11,8 @@ class PoolLayer : public Layer {
   Traits traits() const override {
     return {.state_values_per_sample = spec_.kind == PoolSpec::kMax ? spec_.output_values() : 0,
             .backward_reads_output = true,
-            .role = spec_.kind == PoolSpec::kMax ? kMaxPool : kOther};
+            .role = spec_.kind == PoolSpec::kMax ? kMaxPool : kOther,
+            .precision = kEither};
   }
 
   void Forward(const Pass& pass) const override {

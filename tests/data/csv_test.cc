@@ -57,6 +57,7 @@ TEST(Csv, ARowOfUnitsBelowTheHeaderIsNotTakenForIt) {
     const std::string text = absl::StrCat("Prices\ny,a,b\n", units, "\n7,1.5,2\n8,3,4\n");
     EXPECT_EQ(Must(Read(text, "--label_column=y")), (Rows{{1.5, 2, 7}, {3, 4, 8}})) << units;
   }
+  EXPECT_EQ(Must(Read("y,a\n(EUR),(kg)\n7,2\n", "--label_column=(EUR)")), (Rows{{2, 7}}));
   EXPECT_EQ(Must(Read("out,in,in\ny,a,b\n7,1.5,2\n", "--label_column=y")), (Rows{{1.5, 2, 7}}));
 }
 

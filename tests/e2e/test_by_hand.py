@@ -223,6 +223,18 @@ def test_a_scheduler_that_thaws_after_its_nodes_have_given_up_says_so(start):
     assert scheduler.log.count(" was lost ") <= len(nodes)
 
 
+def test_starting_weights_may_be_deleted_while_the_workers_start(start, launch, small_job):
+    flags, done = small_job
+    (launch.folder / "w.safetensors").write_bytes(done.bits)
+    scheduler = start("scheduler", *flags, "--init_from=w.safetensors")
+    wait_until(scheduler.raw_status, "the scheduler")
+    time.sleep(1)
+    (launch.folder / "w.safetensors").unlink()
+    for node in (start("server"), start("worker"), start("worker"), scheduler):
+        node.finish()
+    assert scheduler.bits == launch(*flags, f"--init_from={done.out}/model.safetensors").bits
+
+
 def test_nodes_do_not_wait_for_ever(start):
     assert "could not reach the scheduler" in start("worker", "--start_timeout=1").finish(1).last_line
     scheduler, worker = start("scheduler", "--start_timeout=4"), start("worker")

@@ -209,6 +209,17 @@ def test_tf32_is_refused_for_a_script_that_it_would_not_reach(launch):
         lockstep.torch.Trainer(model, torch.optim.SGD(model.parameters(), lr=1))
     """
     assert "set_float32_matmul_precision" in script(launch, text, "-n", 1, "--dtype=tf32", expect=2).last_line
+    assert "torch.autocast" in script(launch, text, "-n", 1, "--dtype=bfloat16", expect=2).last_line
+
+
+@needs_library
+def test_bfloat16_is_close_and_has_the_same_bits_on_any_gpus(launch):
+    flags = shrunk_job(launch.folder, "lenet")
+    _, error_of = on_the_cpu(launch, flags)
+    job = launch("-n", 1, *flags, "--dtype=bfloat16", env=DOUBLES)
+    assert "in its place" not in job.log
+    assert rounding("lenet") < error_of(job) < 0.2
+    assert launch("-n", 2, *flags, "--dtype=bfloat16", "--transport=tcp", env=DOUBLES).bits == job.bits
 
 
 @needs_library
@@ -217,7 +228,7 @@ def test_the_other_commands_make_every_copy_and_wait_too(small_job):
     command = ["eval", f"--init_from={job.out}/model.safetensors", flags[1], "--batch_size=5", "--threads=1"]
     expected = json.loads(lockstep(*command, "--device=cpu"))
     assert json.loads(lockstep(*command, env=DOUBLES)) == pytest.approx(expected, rel=1e-6)
-    for device, options in (("cpu", []), ("cuda", []), ("cuda", ["--dtype=tf32"])):
+    for device, options in (("cpu", []), ("cuda", []), ("cuda", ["--dtype=tf32"]), ("cuda", ["--dtype=bfloat16"])):
         lines = lockstep("selftest", f"--device={device}", *options, env=DOUBLES).splitlines()
         assert lines[-1].startswith(f"{len(lines) - 1} passed, 0 failed on {device}")
         assert all(line.endswith("ms a pass") for line in lines[:-1])

@@ -96,7 +96,7 @@ def test_the_rehearsal_passes_every_stage_that_a_cpu_can(kit):
     for check, reason in rows(report, "skipped").items():
         assert re.match("the CPU has no|needs two GPUs|the target is for a GPU|compute-sanitizer", reason), check
     for section in report.split("\n## ")[1:]:
-        assert " | passed | " in section or re.match(r"\S+-tf32|sanitizer", section), section
+        assert " | passed | " in section or re.match(r"\S+-(tf32|bfloat16)|sanitizer", section), section
     passed = rows(report, "passed")
     for model in (ROOT / "nn" / "models").glob("*.model"):
         assert f"{model.stem} against the CPU, float32" in passed
@@ -131,7 +131,7 @@ def test_planted_faults_fail_their_checks_and_the_rest_goes_on(kit):
     assert "ResNet-50's layers and dilated 3-D, float32" in rows(report, "passed")
     assert "gru FAILED: wrong" in report
     assert "so 1 runs in its place" in report
-    assert "it leaves out real-tf32, bits-tf32, kill," in report
+    assert "it leaves out real-tf32, real-bfloat16, bits-tf32, bits-bfloat16, kill," in report
 
 
 def test_a_cudnn_that_gives_wrong_numbers_fails_the_check_though_lockstep_goes_round_it(kit):

@@ -58,6 +58,9 @@ def test_folders_named_by_numbers_are_those_classes_of_a_model_without_names(lau
         figures = json.loads(run(launch, "eval", job.out, f"--data_val={data}", "--per_class").last_line)
         assert [(c["name"], c["recall"]) for c in figures["classes"]] == [("0", None), ("1", 1), ("2", None), ("3", 1)]
     assert "so 'ant' is taken for 0" in run(launch, "eval", job.out, "--data_val=words").log
+    assert "'1' of numbers is taken for the label 1 by its name" in job.log
+    (launch.folder / "numbers.classes").unlink()
+    assert train(launch, CLASSIFIER, "numbers.rec", "--data_val=numbers", *flags).metrics[-1]["val_accuracy"] == 1
     named = train(launch, CLASSIFIER, "words", *flags)
     assert "so 0 is taken for 'ant'" in run(launch, "eval", named.out, "--data_val=t.npz").log
 
@@ -86,13 +89,23 @@ def test_numbers_in_another_unit_or_with_another_decimal_mark(launch):
         ("a,1,10|b,2,20|Subtotal,3,30|c,4,40|d,5,50|Subtotal,9,90|Total,12,120", [1, 2, 4, 5]),
         ("a,1,10|b,2,20|Total,3,15|Average,1.5,15||Source: accounting", [1, 2]),
         ("BP,1,10|Shell,2,20|Total,7,50", [1, 2, 7]),
-        ("poor,1,10|good,2,20|average,7,50", [1, 2, 7]),
+        ("Shell,2020,5|Total,2020,9|Shell,2021,6|Total,2021,4", [2020, 2020, 2021, 2021]),
+        ("BP,0,1|Shell,0,2|Total,0,9", [0, 0, 0]),
+        ("a,1,10|b,2,20|Average,1.7,2", [1, 2]),
+        ("average,1,10|good,2,20|average,7,50", [1, 2, 7]),
         ("poor,1,10|good,3,30|average,2,20|good,4,40", [1, 3, 2, 4]),
     ],
 )
 def test_totals_are_known_by_their_numbers(tmp_path, rows, kept):
     (tmp_path / "t.csv").write_text("name,a,b\n" + rows.replace("|", "\n"))
     assert read_data(tmp_path, "t.csv", (2,))[:, 0].tolist() == kept
+
+
+def test_subtotals_that_name_their_class_are_in_neither_part_of_a_split(launch):
+    groups = [f"r,{kind},1\nr,{kind},2\nr,{kind},4\nr,{kind},5\nSubtotal,{kind},12\n" for kind in ("ant", "bee")]
+    job = train(launch, CLASSIFIER, "id,kind,x\n" + "".join(groups), "--label_column=kind", "--val_split=0.5")
+    assert (job.metrics[0]["samples"], job.metrics[0]["val_samples"]) == (4, 4)
+    assert json.loads(run(launch, "eval", job.out, "--data_val=t.csv").last_line)["val_samples"] == 8
 
 
 def test_a_class_called_average_is_no_total(launch):

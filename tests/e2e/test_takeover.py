@@ -157,8 +157,10 @@ def test_status_tells_of_a_frozen_scheduler_and_of_a_lost_launcher(launch):
         assert job.node("scheduler")["silent_seconds"] > 2
     finally:
         scheduler.resume()
+    assert "launcher was lost" not in lockstep("status", job.out)
     job.process.kill()
     wait_until(lambda: "the launcher was lost" in lockstep("status", job.out), "a word of the launcher")
+    assert "the launcher was lost" in launch.spawn([LOCKSTEP, "logs", job.out]).finish().last_line
 
 
 def test_a_scheduler_that_freezes_before_it_listens_is_replaced(launch, small_job):

@@ -63,6 +63,24 @@ TEST_P(LayerTest, CpuMatchesTheReference) {
   }
 }
 
+TEST_P(LayerTest, CpuMatchesTheReferenceInBfloat16) {
+  for (const auto& [threads, batch] : {std::pair(1, 2), {2, 37}}) {
+    Trial trial = Must(Trial::Of(GetParam().model, batch));
+    trial.UseBfloat16();
+    ASSERT_OK(CheckAgainstReference(trial, *MakeCpuDevice(threads)));
+  }
+}
+
+// All devices share the conversions, so only float32 can show a mistake in those.
+TEST_P(LayerTest, Bfloat16StaysCloseToFloat32) {
+  Trial trial = Must(Trial::Of(GetParam().model, 37));
+  trial.UseBfloat16();
+  ReferenceDevice reference;
+  const std::vector<float> found = Must(trial.Run(reference, true));
+  trial.is_bfloat16 = false;
+  ASSERT_OK(trial.Compare(Must(trial.Run(reference, true)), found));
+}
+
 INSTANTIATE_TEST_SUITE_P(Layers, LayerTest, ::testing::ValuesIn(LayerCases()),
                          [](const auto& test) { return test.param.name; });
 

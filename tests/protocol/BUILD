@@ -5,6 +5,7 @@ unit_test(
     deps = [
         "//base",
         "//protocol:compression",
+        "//protocol:half_pull",
         "//protocol:layout",
         "//protocol:plan",
         "//tests/support:fixtures",

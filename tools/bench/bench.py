@@ -22,6 +22,7 @@ LSTM = Work("lstm", 8, 4000, 500)
 LSTM_CELL = Work("lstm", 8, 2000, 300, (f"--model={Path(__file__).parent}/lstm_cell.model",), ("--as_loop",))
 CONVLSTM = Work("convlstm", 8, 12, 8, ("--image_shape=2,1,3,14,14",))
 RESNET = Work("resnet50", 16, 5, 3)
+RESNET_BFLOAT16 = replace(RESNET, peer_flags=("--autocast",), dtype="bfloat16")
 RESNET_MEGABYTES = 102
 KEYS = 10_000
 RELEASE_TARGETS = {"lenet": 1.5, "lstm": 1, "convlstm": 1.1, "resnet50": 1.25, "keys": 10}
@@ -89,6 +90,12 @@ def rows_of(ours: Lockstep, mxnet_python: Path) -> dict[str, Row]:
         "lstm-cell": training("The same LSTM written as a cell, and as a loop", LSTM_CELL, 2),
         "convlstm": training("ConvLSTM, 2 steps, global batch 8", CONVLSTM, 1.5),
         "resnet50": training("ResNet-50, global batch 16", RESNET, 1.35),
+        "bfloat16": training("The same in bfloat16, beside autocast", RESNET_BFLOAT16, 1.2),
+        "bfloat16-gain": replace(
+            training("ResNet-50 in bfloat16", RESNET_BFLOAT16, 1.6),
+            peer_name="float32",
+            peer=lambda: ours.train(RESNET),
+        ),
         "round": local_round("Round of 102 MB, one host", RESNET_MEGABYTES, 3),
         "round-one": local_round("The same on one server", RESNET_MEGABYTES, 4, servers=1),
         "round-copy": local_round("On two, from and into the program's own arrays", RESNET_MEGABYTES, None, "--copy"),
@@ -228,7 +235,8 @@ def main() -> None:
     # On a larger machine the servers and the scheduler would otherwise get cores that the peers do not use.
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)
-    processor = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
+    cpu_info = Path("/proc/cpuinfo").read_text()
+    processor = next(line for line in cpu_info.splitlines() if line.startswith("model name"))
     limits = json.loads(ours.run("bench", "machine"))
     print(
         f"{len(cores)} cores of{processor.partition(':')[2]}: together {limits['gflops']:.0f} GFLOP/s of FMA", end=" "
@@ -247,6 +255,8 @@ def main() -> None:
     for row in (rows[name] for name in names if name in rows):
         if row.needs_root and (os.geteuid() != 0 or not shutil.which("tc")):
             print(f"| {row.title} | | skipped: needs root and iproute2 | | | | | |")
+        elif row.work and row.work.dtype == "bfloat16" and (args.release or "_bf16" not in cpu_info):
+            print(f"| {row.title} | | skipped: the processor or the release lacks bfloat16 | | | | | |")
         else:
             ratios.append((row, compare(row, args.repeats, fma_share)))
     if args.plot and ratios:

@@ -37,10 +37,12 @@ class Work:
     peer_steps: int
     flags: tuple[str, ...] = ()
     peer_flags: tuple[str, ...] = ()
+    dtype: str = "float32"
 
     def job_flags(self) -> Command:
         data = ["--benchmark", f"--num_examples={self.steps * self.global_batch}", "--num_epochs=2"]
         job = [f"--model={self.model}", f"--global_batch_size={self.global_batch}", "--lr=0.001", "--mom=0.9"]
+        job += [f"--dtype={self.dtype}"] * (self.dtype != "float32")
         return [*job, *data, *self.flags, "--threads=1", "--device=cpu", "--checkpoint_steps=1000000"]
 
 

@@ -154,10 +154,13 @@ absl::StatusOr<std::unique_ptr<Inference>> Inference::Make(proto::Job job, const
   ASSIGN_OR_RETURN(self->device_, hardware.OpenOne(job));
   self->batch_size_ = std::min<int64_t>(
       self->size(), job.global_batch_size() > 0 ? job.global_batch_size() : job.batch_size());
+  const Engine::Options options = {
+      .max_batch = self->batch_size_,
+      .training = false,
+      .is_bfloat16 = job.dtype() == "bfloat16",
+      .data_threads = DataThreads(job, UsableCores(), hardware.gpus().empty() ? 0 : 1)};
   ASSIGN_OR_RETURN(self->engine_,
-                   Engine::Make(*self->problem_.graph, self->layout_, *self->device_,
-                                self->batch_size_, /*training=*/false,
-                                DataThreads(job, UsableCores(), hardware.gpus().empty() ? 0 : 1)));
+                   Engine::Make(*self->problem_.graph, self->layout_, *self->device_, options));
   RETURN_IF_ERROR(self->Upload());
   RETURN_IF_ERROR(self->StartReading(job.seed()));
   return self;

@@ -133,7 +133,7 @@ std::vector<Subcommand> Subcommands() {
        {"out", "root", "skip_damaged"},
        {{"out", "The .rec file to write, in place of OUT.rec."}}},
       {"selftest",
-       "[--device=cuda] [--dtype=tf32] [--shapes=real]",
+       "[--device=cuda] [--dtype=tf32|bfloat16] [--shapes=real]",
        "Hold every layer on this host's device against the reference kernels, and time it.",
        SelftestCommand,
        {"device", "gpus", "dtype", "fast_math", "threads", "shapes", "batch_size", "image_shape"}},

@@ -62,6 +62,7 @@ absl::StatusOr<absl::Duration> Check(const LayerCase& layer, const Suite& suite,
     ASSIGN_OR_RETURN(Trial trial, Trial::Of(layer.model, batch));
     trial.tolerance = suite.tolerance;
     if (job.dtype() == "tf32" || job.fast_math()) trial.AllowTf32();
+    if (job.dtype() == "bfloat16") trial.UseBfloat16();
     RETURN_IF_ERROR(InContext(Count(batch, "sample"), CheckAgainst(*suite.oracle, trial, device)));
     ASSIGN_OR_RETURN(const std::vector<float> first,
                      trial.Run(device, /*training=*/true, /*repeats=*/0));

@@ -12,6 +12,7 @@
 #include "tools/cli/commands.h"
 #include "tools/cli/stacks.h"
 #include "tools/cli/table.h"
+#include "tools/launcher/background.h"
 
 DEFINE_bool(json, false, "Print one JSON object.");
 DEFINE_bool(stacks, false, "Also print where the threads of each Python worker stand.");
@@ -102,6 +103,7 @@ absl::StatusOr<int> StatusCommand(const CommandLine& line) {
   if (is_stale)
     absl::StrAppend(&remarks, "All of this is ", DurationText(absl::Seconds(age)),
                     " old: the scheduler is frozen, or its disk is stalled\n");
+  if (LauncherWasLost(line.rest[0])) remarks += "The job has ended since the launcher was lost\n";
   if (status->has_mirror_problem())
     absl::StrAppend(&remarks,
                     "The last copy to the mirror has failed: ", Printable(status->mirror_problem()),

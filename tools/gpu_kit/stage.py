@@ -39,13 +39,13 @@ class Host:
         return max(1, min(4, self.cores // 4))
 
     def device_flags(self, precision: str = "float32", gpus: str = "0") -> list[str]:
-        """`precision` is float32, tf32 or fast_math."""
+        """`precision` is float32, tf32, bfloat16 or fast_math."""
         if self.device == "cpu":
             if precision != "float32":
-                raise Skip(f"the CPU has no {precision}")
+                raise Skip(f"the CPU has no rehearsal of {precision}")
             return ["--device=cpu"]
-        precisions = {"float32": [], "tf32": ["--dtype=tf32"], "fast_math": ["--fast_math"]}
-        return ["--device=cuda", f"--gpus={gpus}", *precisions[precision]]
+        flags = {"float32": [], "fast_math": ["--fast_math"]}.get(precision, [f"--dtype={precision}"])
+        return ["--device=cuda", f"--gpus={gpus}", *flags]
 
     def needs_two_gpus(self) -> None:
         if self.gpus < 2:

@@ -110,11 +110,19 @@ absl::StatusOr<std::optional<int>> Detach(const std::string& folder) {
   return 0;
 }
 
+// A launcher that ends by itself takes its invitation away.
+bool LauncherWasLost(const std::string& folder) {
+  return !RunFolderClaim::IsHeld(folder) && Exists(folder + "/.invitation");
+}
+
 absl::Status FollowLog(const std::string& folder) {
   if (!IsFolder(LogsFolder(folder)))
     return BadInput(folder, " is not a run's folder: it has no logs");
   std::signal(SIGPIPE, SIG_DFL);  // As into `head`.
-  return Tail(LogOf(folder)).PrintUntil([&] { return !RunFolderClaim::IsHeld(folder); });
+  RETURN_IF_ERROR(Tail(LogOf(folder)).PrintUntil([&] { return !RunFolderClaim::IsHeld(folder); }));
+  if (LauncherWasLost(folder))
+    std::fputs("The log ends here, since the launcher was lost\n", stderr);
+  return absl::OkStatus();
 }
 
 absl::Status StopJob(const std::string& folder) {

@@ -19,4 +19,7 @@ absl::Status FollowLog(const std::string& folder);
 // Has the job write a checkpoint and end, and prints its log until it has.
 absl::Status StopJob(const std::string& folder);
 
+// Whether the job had a launcher, which was killed or went down with its machine.
+bool LauncherWasLost(const std::string& folder);
+
 }  // namespace lockstep

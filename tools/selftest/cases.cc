@@ -219,6 +219,19 @@ void AddFusionCases(std::vector<LayerCase>& cases) {
              "layer { name: 'y' relu {} } layer { conv { channels: 6 kernel: 1 bias: false } } "
              "layer { name: 'k' batch_norm {} } layer { input: ['k', 'y'] add {} } "
              "layer { relu {} }")},
+       {"residual_block_of_convolutions",
+        OnImages("3, 5, 4",
+                 "layer { name: 'p' conv { channels: 19 kernel: 1 bias: false } } layer { "
+                 "batch_norm {} } "
+                 "layer { conv { channels: 19 kernel: 3 padding: 1 bias: false } } layer { name: "
+                 "'n' batch_norm {} } "
+                 "layer { name: 's' input: ['n', 'p'] add {} } layer { input: ['s', 'p', 's'] add "
+                 "{} } layer { average_pool { kernel: 2 } }")},
+       {"batch_norm_of_a_frozen_layer",
+        Model("3, 5, 4", "conv { channels: 6 kernel: 1 }",
+              "layer { name: 'frozen' input: 'data' conv { channels: 6 kernel: 1 bias: false } } "
+              "layer { name: 'n' batch_norm {} } layer { input: ['n', 'x'] add {} }",
+              "loss { type: mse }")},
        {"relu_max_pool", OnImages("3, 7, 9",
                                   "layer { relu {} } layer { max_pool { kernel: 3 stride: 2 "
                                   "padding: 1 } } layer { global_max_pool {} }")}});
@@ -299,6 +312,7 @@ std::vector<LayerCase> LayerCases() {
       {"relu", OnRows("5, 3", "layer { relu {} }")},
       {"tanh_then_relu",
        OnRows("5, 3", "layer { tanh {} } layer { flatten {} } layer { relu {} }")},
+      {"dense_wide", OnRows("5, 3", "layer { dense { units: 37 } } layer { dense { units: 41 } }")},
       {"sigmoid", OnRows("5, 3", "layer { sigmoid {} }")},
       {"dropout", OnRows("5, 3", "layer { dropout { rate: 0.3 } }")},
       {"batch_norm",

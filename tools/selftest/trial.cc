@@ -61,9 +61,26 @@ void Trial::AllowTf32() {
   tolerance = 1e-2F;
 }
 
+void Trial::UseBfloat16() {
+  const auto coarsen = [](std::span<float> values, float steps) {
+    for (float& value : values) value = std::round(value * steps) / steps;
+  };
+  for (int i = 0; i < graph.tensors.size(); ++i) {
+    const Range range = layout.TensorRange(i);
+    if (graph.tensors[i].name().starts_with("x."))
+      coarsen(std::span(tensors).subspan(range.begin, range.size()), 16);
+  }
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    if (graph.inputs[i].index_limit == 0) coarsen(inputs[i], 2);
+  }
+  is_bfloat16 = true;
+  tolerance = 3e-2F;
+}
+
 absl::StatusOr<std::vector<float>> Trial::Run(Device& device, bool training, int repeats,
                                               absl::Duration* time) const {
-  Executor::Options options = {.max_batch = batch, .training = training, .is_plain = is_plain};
+  Executor::Options options = {
+      .max_batch = batch, .training = training, .is_plain = is_plain, .is_bfloat16 = is_bfloat16};
   for (int i = 0; i < graph.tensors.size(); ++i)
     options.tensor_ranges.push_back(layout.TensorRange(i));
   ASSIGN_OR_RETURN(const std::unique_ptr<Executor> executor,
@@ -119,7 +136,7 @@ absl::Status Trial::Compare(const std::vector<float>& expected,
 
 absl::Status CheckAgainst(Device& oracle, Trial trial, Device& device) {
   const auto check = [&](std::string_view when, bool training) -> absl::Status {
-    trial.is_plain = true;
+    trial.is_plain = !trial.is_bfloat16;
     ASSIGN_OR_RETURN(const std::vector<float> expected, trial.Run(oracle, training, /*repeats=*/0));
     trial.is_plain = false;
     ASSIGN_OR_RETURN(const std::vector<float> found, trial.Run(device, training));

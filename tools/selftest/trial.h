@@ -18,6 +18,8 @@ struct Trial {
   // Gives the weights and inputs no more digits than TF32 has, and allows for its errors. The first
   // layer is then exact, so that a maximum or a ReLU behind it decides as it does in float32.
   void AllowTf32();
+  // Likewise for bfloat16: the layer 'x' and the inputs get so few digits that its output is exact.
+  void UseBfloat16();
 
   // The sums of all tensors after a training pass, or those of the metrics after an evaluation. The
   // pass is then repeated, which finds out a kernel that adds to what it should overwrite, and
@@ -32,16 +34,17 @@ struct Trial {
   Graph graph;
   Layout layout;
   int64_t batch = 0;
-  int64_t last_batch = 0;  // If positive, Run ends with a pass over only this many samples.
-  bool is_plain = false;   // See Executor::Options.
+  int64_t last_batch = 0;    // If positive, Run ends with a pass over only this many samples.
+  bool is_plain = false;     // See Executor::Options.
+  bool is_bfloat16 = false;  // Likewise.
   // Of a tensor's largest value, since its small ones come from cancellation.
   float tolerance = 1e-4F;
   std::vector<float> tensors;
   std::vector<std::vector<float>> inputs;  // The graph's, and then the keys.
 };
 
-// Holds `device` against `oracle`, which runs the plain graph: in training, in training on a short
-// batch after a full one, and in evaluation.
+// Holds `device` against `oracle`, which runs the plain graph unless fusion changes where bfloat16
+// rounds: in training, in training on a short batch after a full one, and in evaluation.
 absl::Status CheckAgainst(Device& oracle, Trial trial, Device& device);
 absl::Status CheckAgainstReference(const Trial& trial, Device& device);
 

@@ -5,6 +5,7 @@
 #include <hwy/targets.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "base/random.h"
@@ -124,6 +125,79 @@ TEST(OwnConv, WideOnesWithStridesOrOneTapMatchTheReference) {
   CheckConv({2, 35, 32, 1, {{1, 9, 8}, kOnes, {1, 2, 2}}});
   CheckConv({2, 35, 32, 1, {{1, 9, 8}}});
   CheckConv({2, 35, 32, 1, {{1, 2, 3}, kOnes, {1, 2, 2}, {0, 1, 1}}});  // As large as its output.
+}
+
+std::vector<Bfloat16> Halves(const Array& values) {
+  std::vector<Bfloat16> halves(values.size());
+  std::ranges::transform(values, halves.begin(), Bfloat16::Of);
+  return halves;
+}
+
+DevicePtr At(std::vector<Bfloat16>& values) {
+  return DevicePtr(values.data(), /*is_bfloat16=*/true);
+}
+
+TEST(Bfloat16, RoundsToTheNearestAndFromATieToEvenAndKeepsANan) {
+  constexpr float kUnit = 1.0F / 128;
+  const auto nan = std::bit_cast<float>(0x7F800001);
+  const Array given = {1 + kUnit / 2,
+                       1 + 1.5F * kUnit,
+                       -1 - 0.51F * kUnit,
+                       1 + 0.49F * kUnit,
+                       3.4e38F,
+                       -INFINITY,
+                       0,
+                       nan};
+  const Array expected = {1, 1 + 2 * kUnit, -1 - kUnit, 1, INFINITY, -INFINITY, 0, NAN};
+  const auto check = [&](Kernels& kernels) {
+    Array values(37);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = given[i % given.size()];
+    std::vector<Bfloat16> halves(values.size() + 1, Bfloat16::Of(9));
+    kernels.Round(std::ssize(values), At(values), At(halves));
+    kernels.Round(std::ssize(values), At(values), At(values));
+    for (size_t i = 0; i < values.size(); ++i) {
+      const auto is_right = ::testing::NanSensitiveFloatNear(expected[i % given.size()], 0);
+      EXPECT_THAT(values[i], is_right) << i;
+      EXPECT_THAT(float{halves[i]}, is_right) << i;
+    }
+    EXPECT_EQ(float{halves.back()}, 9);
+  };
+  ReferenceKernels reference;
+  check(reference);
+  OnEveryTarget(check);
+}
+
+// Activations may be off by one rounding. The weights' gradient is never rounded.
+TEST(Bfloat16, ConvolutionsSumInFloat) {
+  for (const ConvSpec& spec :
+       {ConvSpec{2, 3, 20, 1, {{1, 17, 15}, {1, 7, 7}, {1, 2, 2}, {0, 3, 3}}},
+        ConvSpec{2, 35, 32, 1, {{1, 9, 8}, {1, 3, 3}, kOnes, {0, 1, 1}}},
+        ConvSpec{2, 64, 48, 1, {{1, 7, 7}, kOnes, {1, 2, 2}}},
+        ConvSpec{3, 16, 16, 16, {{1, 6, 7}, {1, 3, 3}, kOnes, {0, 1, 1}}}, ConvSpec{45, 70, 33}}) {
+    const auto run = [&](Kernels& kernels) {
+      std::vector<Bfloat16> x = Halves(Normals(spec.input_values(), 1));
+      std::vector<Bfloat16> dy = Halves(Normals(spec.output_values(), 2));
+      std::vector<Bfloat16> y = Halves(Array(dy.size(), NAN));
+      std::vector<Bfloat16> dx = Halves(Array(x.size(), NAN));
+      Array weights = Normals(spec.weight_values(), 3);
+      Array bias = Normals(spec.out_channels, 4);
+      Array dweights(weights.size(), NAN);
+      Array dbias(bias.size(), NAN);
+      kernels.Conv(spec, At(x), At(weights), At(bias), At(y));
+      kernels.ConvBackwardData(spec, At(dy), At(weights), At(dx));
+      kernels.ConvBackwardWeights(spec, At(x), At(dy), At(dweights), At(dbias));
+      return std::array{Array(y.begin(), y.end()), Array(dx.begin(), dx.end()), dweights, dbias};
+    };
+    ReferenceKernels reference;
+    const std::array<Array, 4> expected = run(reference);
+    OnEveryTarget([&](Kernels& kernels) {
+      const std::array<Array, 4> found = run(kernels);
+      for (size_t i = 0; i < found.size(); ++i)
+        EXPECT_LT(Error(expected[i], found[i]), i < 2 ? 1.0 / 128 : 2e-5)
+            << "result " << i << " of " << spec.in_channels;
+      EXPECT_EQ(run(kernels), found);
+    });
+  }
 }
 
 TEST(MaxPool, GivesTheGradientToTheFirstMaximumAndKeepsANan) {

@@ -25,11 +25,11 @@ Trial TrialOf(std::string_view name, int64_t batch = 5) {
 
 class Layers : public OnDoubles, public ::testing::WithParamInterface<LayerCase> {
  protected:
-  void Check(const GpuOptions& options = {}) {
+  void Check(const GpuOptions& options = {}, bool is_bfloat16 = false) {
     const std::unique_ptr<Device> device = Open(options);
     for (const int batch : {2, 19}) {
       Trial trial = Must(Trial::Of(GetParam().model, batch));
-      if (options.tf32) trial.AllowTf32();
+      if (options.tf32) is_bfloat16 ? trial.UseBfloat16() : trial.AllowTf32();
       ASSERT_OK(CheckAgainstReference(trial, *device));
     }
   }
@@ -39,6 +39,7 @@ class Layers : public OnDoubles, public ::testing::WithParamInterface<LayerCase>
 TEST_P(Layers, MatchTheReferenceOnCudnn) {
   Check();
   Check({.tf32 = true});
+  Check({.tf32 = true}, /*is_bfloat16=*/true);
   if (GetParam().name == "conv_3d_dilated") {
     EXPECT_THAT(warnings_, AllOf(Not(IsEmpty()), Each(HasSubstr("no deterministic algorithm"))));
   } else {
@@ -51,6 +52,7 @@ TEST_P(Layers, MatchTheReferenceWhenCudnnRefusesAll) {
       "ConvolutionForward=refuse ConvolutionBackwardData=refuse ConvolutionBackwardFilter=refuse "
       "PoolingForward=refuse BatchNormForward=refuse RNNForward=refuse");
   Check();
+  Check({.tf32 = true}, /*is_bfloat16=*/true);
   EXPECT_THAT(warnings_, Each(EndsWith("Lockstep's own kernels run in its place")));
 }
 
@@ -78,6 +80,20 @@ TEST_F(OnDoubles, EachFaultOfEachCallEndsInRightNumbersAndAWarning) {
       ASSERT_OK(CheckAgainstReference(TrialOf(layer), *Open()));
       EXPECT_THAT(warnings_, Contains(AllOf(HasSubstr(words), HasSubstr("own kernels run"))));
     }
+  }
+}
+
+TEST_F(OnDoubles, AWrongConvolutionInBfloat16IsPassedOver) {
+  Trial trial = TrialOf("conv_2d");
+  trial.UseBfloat16();
+  for (const char* fault : {"ConvolutionForward=wrong", "ConvolutionBackwardData=wrong",
+                            "ConvolutionBackwardFilter=wrong"}) {
+    Plant(fault);
+    warnings_.clear();
+    ASSERT_OK(CheckAgainstReference(trial, *Open({.tf32 = true})));
+    EXPECT_THAT(warnings_,
+                Contains(AllOf(HasSubstr("in bfloat16"), HasSubstr("gives wrong numbers"))))
+        << fault;
   }
 }
 

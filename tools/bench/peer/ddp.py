@@ -49,7 +49,9 @@ def time_training(args: argparse.Namespace, layout: torch.memory_format) -> floa
 
     def step() -> None:
         optimizer.zero_grad()
-        LOSSES[args.model](forward(x), y).backward()
+        with torch.autocast("cpu", enabled=args.autocast):
+            loss = LOSSES[args.model](forward(x), y)
+        loss.backward()
         optimizer.step()
 
     return median_seconds(step, args.steps)
@@ -83,6 +85,7 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", choices=list(MODELS), default="lenet")
     parser.add_argument("--as_loop", action="store_true", help="the LSTM, step by step")
     parser.add_argument("--compile", action="store_true", help="with torch.compile")
+    parser.add_argument("--autocast", action="store_true", help="in bfloat16")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--megabytes", type=float, default=102)

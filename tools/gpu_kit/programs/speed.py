@@ -13,7 +13,8 @@ from models import LOSSES, MODELS, random_batch
 _LAYOUTS = {"lenet": "channels_last", "resnet50": "channels_last", "convlstm": "channels_last_3d"}
 
 
-def seconds_a_step(name: str, shape: list[int], layout: str, device: str, seconds: float) -> float:
+def seconds_a_step(name: str, shape: list[int], layout: str, args: argparse.Namespace) -> float:
+    device, seconds = args.device, args.seconds
     memory_format = getattr(torch, layout)
     model, x, y = (
         MODELS[name]().to(device),
@@ -32,7 +33,9 @@ def seconds_a_step(name: str, shape: list[int], layout: str, device: str, second
         start = time.perf_counter()
         for _ in range(steps):
             optimizer.zero_grad()
-            LOSSES[name](model(x), y).backward()
+            with torch.autocast(device, torch.bfloat16, enabled=args.precision == "bfloat16"):
+                loss = LOSSES[name](model(x), y)
+            loss.backward()
             optimizer.step()
         if device == "cuda":
             torch.cuda.synchronize()
@@ -49,16 +52,16 @@ def main() -> None:
     parser.add_argument("shapes", type=json.loads, help="JSON with each model's input shape, batch first")
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--seconds", type=float, required=True, help="for each layout; 0 times one cold step")
-    parser.add_argument("--tf32", action="store_true")
+    parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], required=True)
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.tf32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.precision != "float32"
     for name, shape in args.shapes.items():
         layouts = dict.fromkeys(["contiguous_format", _LAYOUTS.get(name, "contiguous_format")])
-        seconds, layout = min((seconds_a_step(name, shape, each, args.device, args.seconds), each) for each in layouts)
+        seconds, layout = min((seconds_a_step(name, shape, each, args), each) for each in layouts)
         setup = layout
         if args.device == "cuda":
-            setup += f", TF32 {'on' if args.tf32 else 'off'}, cuDNN {torch.backends.cudnn.version()}"
+            setup += f", {args.precision}, cuDNN {torch.backends.cudnn.version()}"
         print(json.dumps({"model": name, "samples_per_second": shape[0] / seconds, "setup": setup}), flush=True)
 
 

@@ -10,7 +10,7 @@ from gpu_kit.verdicts import Skip
 
 
 def small_shapes(stage: Stage) -> None:
-    for precision in ("float32", "tf32", "fast_math"):
+    for precision in ("float32", "tf32", "bfloat16", "fast_math"):
         stage.check(f"every kind of layer, {precision}", _selftest, precision, "--shapes=small")
 
 

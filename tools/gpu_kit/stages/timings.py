@@ -39,8 +39,8 @@ def timings(stage: Stage, precision: str) -> None:
     ratios: dict[str, float] = {}
     for model, work in _work(stage).items():
         stage.check(f"{model} at batch {work.batch}, {precision}", _compare, model, precision, ratios)
-    if precision == "tf32":
-        stage.check("resnet50 with tf32 is at least as fast as PyTorch with TF32", _meets_target, ratios)
+    if precision != "float32":
+        stage.check(f"resnet50 with {precision} is at least as fast as PyTorch with it", _meets_target, ratios)
 
 
 def _work(stage: Stage) -> dict[str, Work]:
@@ -52,7 +52,7 @@ def _pytorch(stage: Stage, precision: str) -> Process:
     """One process times all models, since PyTorch is slow to import. It has ended before Lockstep starts."""
     works = json.dumps({model: [work.batch, *work.shape] for model, work in _work(stage).items()})
     options = [f"--device={stage.host.device}", f"--seconds={0 if stage.host.small else 4}"]
-    process = stage.start(*python_module("programs.speed"), works, *options, *["--tf32"] * (precision == "tf32"))
+    process = stage.start(*python_module("programs.speed"), works, *options, f"--precision={precision}")
     process.exit_status()
     return process
 

@@ -17,15 +17,15 @@ Dims LastAxes(const int* sizes, int axes, int64_t filler) {
   return dims;
 }
 
-Tensor::Tensor(cudnnTensorDescriptor_t descriptor) {
+Tensor::Tensor(cudnnTensorDescriptor_t descriptor, cudnnDataType_t wanted) {
   std::array<int, CUDNN_DIM_MAX> sizes{};
   std::array<int, CUDNN_DIM_MAX> strides{};
   cudnnDataType_t type{};
   int rank = 0;
   RequireSuccess(cudnnGetTensorNdDescriptor(descriptor, CUDNN_DIM_MAX, &type, &rank, sizes.data(),
                                             strides.data()));
-  Require(type == CUDNN_DATA_FLOAT && (rank == 4 || rank == 5),
-          "a tensor has 4 or 5 axes of floats");
+  Require(type == wanted && (rank == 4 || rank == 5),
+          "a tensor has 4 or 5 axes, and the type of the call");
   batch = sizes[0];
   channels = sizes[1];
   axes = rank - 2;

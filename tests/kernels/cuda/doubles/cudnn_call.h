@@ -19,9 +19,9 @@ namespace lockstep::doubles {
 
 void RequireSuccess(cudnnStatus_t code, Where where = Where::current());
 
-// A tensor of floats, without gaps, with its channels last.
+// A tensor without gaps, with its channels last.
 struct Tensor {
-  explicit Tensor(cudnnTensorDescriptor_t descriptor);
+  explicit Tensor(cudnnTensorDescriptor_t descriptor, cudnnDataType_t wanted = CUDNN_DATA_FLOAT);
 
   int64_t values() const { return batch * channels * Volume(positions); }
   bool operator==(const Tensor&) const = default;

@@ -31,8 +31,6 @@ struct Convolution {
   Convolution(Pass of, cudnnTensorDescriptor_t x_descriptor, cudnnFilterDescriptor_t filter,
               cudnnConvolutionDescriptor_t conv, cudnnTensorDescriptor_t y_descriptor)
       : pass(of) {
-    const Tensor x(x_descriptor);
-    const Tensor y(y_descriptor);
     std::array<int, 5> sizes{};
     std::array<int, 3> padding{};
     std::array<int, 3> stride{};
@@ -49,10 +47,13 @@ struct Convolution {
                                                    dilation.data(), &mode, &compute_type));
     RequireSuccess(cudnnGetConvolutionGroupCount(conv, &groups));
     RequireSuccess(cudnnGetConvolutionMathType(conv, &math));
-    Require(type == CUDNN_DATA_FLOAT && compute_type == CUDNN_DATA_FLOAT &&
+    const Tensor x(x_descriptor, type);
+    const Tensor y(y_descriptor, type);
+    is_bfloat16 = type == CUDNN_DATA_BFLOAT16;
+    Require((type == CUDNN_DATA_FLOAT || is_bfloat16) && compute_type == CUDNN_DATA_FLOAT &&
                 format == CUDNN_TENSOR_NHWC && mode == CUDNN_CROSS_CORRELATION &&
                 math != CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION,
-            "a convolution is a cross-correlation of floats, with channels last");
+            "a convolution is a cross-correlation in float, with channels last");
     spec = {x.batch,
             x.channels,
             y.channels,
@@ -132,6 +133,15 @@ struct Convolution {
     }
   }
 
+  void ComputeInBfloat16(std::array<float*, 3> arrays, std::array<int64_t, 3> sizes,
+                         int written) const {
+    const auto halves = [&](int i) { return reinterpret_cast<Bfloat16*>(arrays[i]); };
+    std::array<std::vector<float>, 3> wide;
+    for (int i = 0; i < 3; ++i) wide[i].assign(halves(i), halves(i) + sizes[i]);
+    Compute({wide[0].data(), wide[1].data(), wide[2].data()}, sizes, written);
+    std::ranges::transform(wide[written], halves(written), Bfloat16::Of);
+  }
+
   cudnnStatus_t Run(cudnnHandle_t handle, const void* alpha, const void* beta, int algorithm,
                     std::array<const void*, 3> given, void* workspace, size_t bytes) const {
     constexpr std::array kNames = {"ConvolutionForward", "ConvolutionBackwardData",
@@ -140,18 +150,22 @@ struct Convolution {
     CudnnCall::RequireOverwriting(alpha, beta);
     const std::array sizes = {spec.input_values(), spec.weight_values(), spec.output_values()};
     const int written = (pass + 2) % 3;
+    const auto floats = [&](int i) { return is_bfloat16 ? (sizes[i] + 1) / 2 : sizes[i]; };
     std::array<float*, 3> arrays{};
     for (const int i : {(written + 1) % 3, (written + 2) % 3})
-      arrays[i] = call.Array(given[i], sizes[i]).as();
-    arrays[written] = call.Output(const_cast<void*>(given[written]), sizes[written]).as();
+      arrays[i] = call.Array(given[i], floats(i)).as();
+    arrays[written] = call.Output(const_cast<void*>(given[written]), floats(written)).as();
     call.Workspace(workspace, bytes, WorkspaceBytes(algorithm));
     if (!Find(algorithm).is_deterministic) call.MakeUnsteady();
-    return call.Run([=, *this] { Compute(arrays, sizes, written); });
+    return call.Run([=, *this] {
+      is_bfloat16 ? ComputeInBfloat16(arrays, sizes, written) : Compute(arrays, sizes, written);
+    });
   }
 
   Pass pass;
   ConvSpec spec;
   cudnnMathType_t math{};
+  bool is_bfloat16 = false;
 };
 
 }  // namespace

@@ -1,0 +1,75 @@
+#include "kernels/cpu/vector_kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/elementwise.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::HWY_NAMESPACE {
+namespace {
+
+// to = combine(a, b). It may work in place.
+template <typename From, typename To, typename Combine>
+HWY_INLINE void Map(int64_t count, const From* a, const From* b, To* to, const Combine combine) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) Store(combine(Load(a + i), Load(b + i)), to + i);
+  if (i < count)
+    StoreFirst(combine(LoadFirst(a + i, count - i), LoadFirst(b + i, count - i)), to + i,
+               count - i);
+}
+
+template <typename From>
+void RoundFrom(int64_t count, const From* from, DevicePtr to) {
+  if (to.is_bfloat16()) {
+    Map(count, from, from, to.as<Bfloat16>(),
+        [](Vector value, Vector /*same*/) HWY_ATTR { return value; });
+  } else {
+    Map(count, from, from, to.as(),
+        [](Vector value, Vector /*same*/) HWY_ATTR { return Rounded(value); });
+  }
+}
+
+}  // namespace
+
+void AddValues(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) {
+  const auto add = [](Vector x, Vector y) HWY_ATTR { return hn::Add(x, y); };
+  sum.is_bfloat16() ? Map(count, a.as<Bfloat16>(), b.as<Bfloat16>(), sum.as<Bfloat16>(), add)
+                    : Map(count, a.as(), b.as(), sum.as(), add);
+}
+
+void RoundValues(int64_t count, DevicePtr from, DevicePtr to) {
+  from.is_bfloat16() ? RoundFrom(count, from.as<Bfloat16>(), to) : RoundFrom(count, from.as(), to);
+}
+
+void GateValues(int64_t count, const Bfloat16* gates, const Bfloat16* from, Bfloat16* to) {
+  Map(count, gates, from, to, [](Vector gate, Vector value) HWY_ATTR {
+    return hn::IfThenZeroElse(hn::Le(gate, All(0)), value);
+  });
+}
+
+}  // namespace lockstep::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep {
+
+HWY_EXPORT(AddValues);
+HWY_EXPORT(RoundValues);
+HWY_EXPORT(GateValues);
+
+void VectorAdd(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) {
+  HWY_DYNAMIC_DISPATCH(AddValues)(count, a, b, sum);
+}
+
+void VectorRound(int64_t count, DevicePtr from, DevicePtr to) {
+  HWY_DYNAMIC_DISPATCH(RoundValues)(count, from, to);
+}
+
+void VectorGate(int64_t count, const Bfloat16* gates, const Bfloat16* from, Bfloat16* to) {
+  HWY_DYNAMIC_DISPATCH(GateValues)(count, gates, from, to);
+}
+
+}  // namespace lockstep
+#endif
