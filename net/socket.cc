@@ -289,6 +289,10 @@ int Socket::port() const { return state_->port; }
 SendResult Socket::Send(std::string_view peer, const google::protobuf::MessageLite& header,
                         const Bytes& payload) {
   if (state_->listens && !state_->peers.contains(peer)) return SendResult::kPeerGone;
+  // A sender that is always busy with another socket would never see the receipts.
+  while (!state_->listens && state_->acknowledges_each &&
+         std::ssize(state_->arrived) < state_->queue_messages && state_->TakeFromWire()) {
+  }
   Peer& state = state_->PeerNamed(peer);
   const bool has_room =
       state.session.Send({header.SerializeAsString(), payload}, state_->WireTo(peer));

@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 from support.jobs import LOCKSTEP, lockstep, not_under_sanitizers
 from support.reading import RECORD_MAGIC, encoded, mean_label, mirror_flags, read_data, record
 
@@ -210,15 +211,15 @@ def test_a_folder_and_what_pack_makes_of_it_train_alike(launch, tmp_path):
     # Validation data that lacks a class keeps the others' numbers.
     (tmp_path / "val").mkdir()
     (tmp_path / "val" / "eel").symlink_to(tmp_path / "train" / "eel")
-    flags = [
-        *mirror_flags(tmp_path, 4),
-        "--image_shape=1,2,2",
-        "--data_train=train",
-        "--data_val=val",
-        "--lr=0",
-        "--num_epochs=1",
-    ]
-    assert launch(*flags).metrics[0]["val_loss"] == 2
+    (tmp_path / "net.model").write_text(
+        'input { name: "data" } layer { flatten {} } layer { name: "fc" dense { units: 3 } }'
+        " loss { type: cross_entropy } metric { type: accuracy }"
+    )
+    always_eel = {"fc.weight": np.zeros((3, 4), np.float32), "fc.bias": np.float32([0, 0, 1])}
+    save_file(always_eel, tmp_path / "eel.safetensors")
+    flags = ["--model=net.model", "--init_from=eel.safetensors", "--image_shape=1,2,2", "--lr=0", "--num_epochs=1"]
+    flags += ["--data_train=train", "--data_val=val"]
+    assert launch(*flags).metrics[0]["val_accuracy"] == 1
     (tmp_path / "val" / "fox").symlink_to(tmp_path / "train" / "eel")
     assert "the class 'fox', which the training data lacks" in launch.refused(*flags)
 

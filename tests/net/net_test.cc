@@ -59,6 +59,17 @@ class SocketTest : public ::testing::TestWithParam<bool> {
   zmq::context_t context_;
 };
 
+TEST(Socket, ASenderOfCargoThatNeverReadsStillGetsItsReceipts) {
+  Network network(kSecret);
+  const SocketOptions options = {.queue_messages = 50, .acknowledges_each = true};
+  Socket listener = Must(Socket::Listen(network, "127.0.0.1", 0, options));
+  Socket caller = Must(Socket::Connect(network, "127.0.0.1", listener.port(), options));
+  for (int i = 0; i < 4 * options.queue_messages; ++i) {
+    ASSERT_EQ(caller.Send("", proto::Control()), SendResult::kQueued) << i;
+    ReceiveUntil(listener, [](size_t count) { return count == 1; });
+  }
+}
+
 TEST_P(SocketTest, PayloadsArriveWholeAndAligned) {
   Socket caller = Connect(network_);
   proto::Control header;
