@@ -38,17 +38,17 @@ class Driver {
         if (const absl::Status status = OnControl(message, *payload); !status.ok())
           *effects_.Tell().mutable_failure() = OutcomeOf(status);
         Flush();
-        if (link_.uplink().TakeHeartbeatTurn()) SendHeartbeat();
+        if (!link_.uplink().TakeHeartbeatTurn()) continue;
+        // While a large model is loaded or saved, the scheduler's messages may never pause.
+        SendHeartbeat();
+        ServeWorkers();
       }
       if (link_.uplink().TakeHeartbeatTurn()) {
         RETURN_IF_ERROR(link_.Check());
         if (has_overflowed_) return Failure("the scheduler takes no more messages");
         SendHeartbeat();
       }
-      // One busy worker must not keep the heartbeat from being sent, or the scheduler waiting.
-      const absl::Time turn_end =
-          MonotonicNow() + std::min(link_.uplink().UntilHeartbeat(), absl::Milliseconds(5));
-      while (port_ && MonotonicNow() < turn_end && port_->ReceiveOne()) Flush();
+      ServeWorkers();
       std::vector<Socket*> sockets = link_.Sockets();
       if (port_) sockets.push_back(&port_->socket());
       if (service_) meter_.SetActivity(proto::Heartbeat::WAITING);
@@ -98,6 +98,13 @@ class Driver {
     report.set_generation(setup.generation());
     report.set_why_no_shared_memory(service_->memory().why_private());
     return absl::OkStatus();
+  }
+
+  // One busy worker must not keep the heartbeat from being sent, or the scheduler waiting.
+  void ServeWorkers() {
+    const absl::Time turn_end =
+        MonotonicNow() + std::min(link_.uplink().UntilHeartbeat(), absl::Milliseconds(5));
+    while (port_ && MonotonicNow() < turn_end && port_->ReceiveOne()) Flush();
   }
 
   void SendHeartbeat() {
