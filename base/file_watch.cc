@@ -11,7 +11,7 @@
 namespace lockstep {
 
 absl::StatusOr<std::shared_ptr<const FileWatch>> FileWatch::Of(const std::string& path) {
-  const auto watch = std::make_shared<FileWatch>();
+  auto watch = std::make_shared<FileWatch>();
   watch->path_ = path;
   watch->fd_ = Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!watch->fd_.valid()) return SystemFailure("cannot read " + path);
