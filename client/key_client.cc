@@ -93,7 +93,7 @@ KeyQueue::Part KeyClient::PartOf(const Key& key, int piece, Request::Action acti
   part.request.set_action(action);
   part.request.set_key(key.number);
   part.request.set_piece(piece);
-  if (action == Request::PUSH && optimizer_) *part.request.mutable_optimizer() = *optimizer_;
+  if (action == Request::PUSH) part.optimizer = optimizer_;
   if (key.layout.is_table()) return part;
   part.value_bytes = key.layout.PieceRange(piece).size() * sizeof(float);
   // Where the values are costs nothing to say, and saves the next pull its message.
@@ -160,7 +160,7 @@ absl::Status KeyClient::SetOptimizer(const proto::Optimizer& optimizer) {
     return BadInput(
         "an optimizer's settings must be finite and not negative, its betas below 1, and its "
         "epsilon above 0");
-  optimizer_ = optimizer;
+  optimizer_ = std::make_shared<const proto::Optimizer>(optimizer);
   return absl::OkStatus();
 }
 

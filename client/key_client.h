@@ -102,7 +102,7 @@ class KeyClient {
   absl::flat_hash_map<std::string_view, Key*> keys_by_name_;  // The same, and quicker to search.
   int declarations_ = 0;
   std::span<float> free_arena_;
-  std::optional<proto::Optimizer> optimizer_;
+  std::shared_ptr<const proto::Optimizer> optimizer_;
   Compressor compressor_;
 };
 

@@ -72,20 +72,28 @@ void KeyQueue::SendWhatMayGo() {
 void KeyQueue::Send(Part& part) {
   ++events_;
   if (PieceBatch::Suits(part.value_bytes)) {
-    batches_[part.server].Add(part.request, std::exchange(part.payload, {}));
-    if (batches_[part.server].is_full()) SendBatch(part.server);
+    Batch& batch = batches_[part.server];
+    if (part.request.action() == Request::PUSH && part.optimizer != batch.optimizer) {
+      SendBatch(part.server);
+      batch.optimizer = part.optimizer;
+    }
+    batch.pieces.Add(part.request, std::exchange(part.payload, {}));
+    if (batch.pieces.is_full()) SendBatch(part.server);
     return;
   }
   SendBatch(part.server);
   proto::Exchange message;
   *message.mutable_keys()->mutable_piece() = part.request;
+  if (part.optimizer) *message.mutable_keys()->mutable_optimizer() = *part.optimizer;
   connections_.Send(part.server, message, std::exchange(part.payload, {}));
 }
 
 void KeyQueue::SendBatch(int server) {
-  if (batches_[server].empty()) return;
+  Batch& batch = batches_[server];
+  if (batch.pieces.empty()) return;
   proto::Exchange message;
-  const Bytes payload = batches_[server].MoveInto(*message.mutable_keys());
+  const Bytes payload = batch.pieces.MoveInto(*message.mutable_keys());
+  if (batch.optimizer) *message.mutable_keys()->mutable_optimizer() = *batch.optimizer;
   connections_.Send(server, message, payload);
 }
 

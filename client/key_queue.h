@@ -29,7 +29,8 @@ class KeyQueue {
     Bytes payload;
     // Gets the answer and its values, and returns whether they fit. Without it nothing is read.
     std::function<bool(const Request& answer, const Bytes& values)> take;
-    size_t value_bytes = 0;  // Of an answer that lies in shared memory.
+    size_t value_bytes = 0;                             // Of an answer that lies in shared memory.
+    std::shared_ptr<const proto::Optimizer> optimizer;  // Of a push, or null.
   };
 
   // `connections` must outlive it.
@@ -72,6 +73,10 @@ class KeyQueue {
     bool is_in_flight = false;
     Bytes shared_values;  // Once known: where the server keeps the piece.
   };
+  struct Batch {
+    PieceBatch pieces;
+    std::shared_ptr<const proto::Optimizer> optimizer;  // Of all its pushes.
+  };
 
   absl::Status AwaitCondition(absl::FunctionRef<bool()> done,
                               absl::FunctionRef<std::string()> what);
@@ -89,7 +94,7 @@ class KeyQueue {
   absl::node_hash_map<LaneId, Lane> lanes_;
   std::set<std::tuple<int64_t, Handle, LaneId>> ready_;      // By falling priority.
   absl::flat_hash_map<std::pair<int, int>, int> in_flight_;  // By key and server.
-  std::vector<PieceBatch> batches_;  // By server. Empty outside SendWhatMayGo.
+  std::vector<Batch> batches_;  // By server. Empty outside SendWhatMayGo.
   size_t unpumped_bytes_ = 0;
   int64_t unsent_parts_ = 0;
   bool is_flushing_ = false;

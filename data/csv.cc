@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "base/text.h"
 #include "base/unicode.h"
+#include "data/csv_dates.h"
 #include "data/csv_rows.h"
 #include "data/csv_table.h"
 #include "data/csv_warnings.h"
@@ -133,8 +134,8 @@ absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& reque
   std::ranges::copy(table.notes, std::back_inserter(notes));
   const bool guesses_features = request.job.feature_columns().empty() && request.columns.empty();
   for (int i = 0; i < std::ssize(table.columns); ++i)
-    WarnOfColumn(table, i, guesses_features && IsFeature(table, i), request.job.window() > 0,
-                 notes);
+    WarnOfColumn(table, i, guesses_features && IsFeature(table, i), notes);
+  if (request.job.window() > 0) RETURN_IF_ERROR(WarnOfDates(table, notes));
   if (!request.columns.empty() && table.has_header()) return SelectByName(table, request, notes);
   Selection selection;
   ASSIGN_OR_RETURN(selection.label, LabelColumn(table, request, notes));
@@ -164,13 +165,23 @@ absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& reque
   return selection;
 }
 
-std::string_view CellOf(const CsvRows& rows, int column) {
-  return column < std::ssize(rows.cells()) ? rows.cells()[column] : std::string_view();
+// Folders or --classes may have given the classes names such as 7.
+bool HoldsClasses(const CsvTable::Column& label, const std::vector<std::string>& known) {
+  return !label.is_numeric() || std::ranges::any_of(known, [](const std::string& name) {
+    return ParseCsvNumber(name, '.').has_value();
+  });
 }
 
-// Folders may have given the classes names such as 7.
-bool HoldsClasses(const CsvTable::Column& label, const DataRequest& request) {
-  return !label.is_numeric() || std::ranges::count(request.classes, label.first_cell) > 0;
+absl::StatusOr<std::vector<std::string>> KnownClasses(const DataRequest& request) {
+  if (!request.classes.empty() || request.job.classes().empty()) return request.classes;
+  std::vector<std::string> classes = absl::StrSplit(request.job.classes(), ',');
+  std::set<std::string_view> seen;
+  for (std::string& name : classes) {
+    absl::StripAsciiWhitespace(&name);
+    if (name.empty() || !seen.insert(name).second)
+      return BadInput("--classes has ", name.empty() ? "an empty name" : Quoted(name) + " twice");
+  }
+  return classes;
 }
 
 absl::StatusOr<std::vector<std::string>> ClassesOf(const CsvTable& table, int column) {
@@ -178,8 +189,8 @@ absl::StatusOr<std::vector<std::string>> ClassesOf(const CsvTable& table, int co
   std::set<std::string, std::less<>> classes;
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
   while (rows.Next()) {
-    if (table.HoldsValues(rows.line_number()) && !CellOf(rows, column).empty())
-      classes.emplace(CellOf(rows, column));
+    if (table.HoldsValues(rows.line_number()) && !rows.CellAt(column).empty())
+      classes.emplace(rows.CellAt(column));
     if (classes.size() > kMaxClasses)
       return BadInput(table.path, ": the label, ", table.ColumnName(column), ", has more than ",
                       kMaxClasses, " different words");
@@ -202,7 +213,7 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
     if (!table.HoldsValues(rows.line_number())) continue;
     lines.Add(row++, rows.line_number());
     for (size_t i = 0; i < columns.size(); ++i) {
-      const std::string_view cell = CellOf(rows, columns[i]);
+      const std::string_view cell = rows.CellAt(columns[i]);
       const bool is_label = i == selection.features.size();
       const bool is_class = is_label && !selection.classes.empty();
       const auto known = is_class ? numbers.find(cell) : numbers.end();
@@ -212,12 +223,15 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
           (cell.empty() || (!is_class && absl::EqualsIgnoreCase(cell, "nan"))))
         value = NAN;
       if (!value) {
-        return BadInput(
-            table.path, " line ", rows.line_number(), ", ", table.ColumnName(columns[i]),
-            ": expected ", is_class ? "a class of the training data" : "a number", ", found ",
-            cell.empty() ? "nothing" : Quoted(cell),
-            is_label && !is_class && !cell.empty() ? "; classes must be all numbers or all words"
-                                                   : "");
+        return BadInput(table.path, " line ", rows.line_number(), ", ",
+                        table.ColumnName(columns[i]), ": expected ",
+                        !is_class                       ? "a number"
+                        : request.job.classes().empty() ? "a class of the training data"
+                                                        : "one of --classes",
+                        ", found ", cell.empty() ? "nothing" : Quoted(cell),
+                        is_label && !is_class && !cell.empty()
+                            ? "; if these are classes, name them all with --classes"
+                            : "");
       }
       RETURN_IF_ERROR(values.Append(BytesOf(*value)));
     }
@@ -234,9 +248,10 @@ absl::StatusOr<Arrays> ReadCsv(const DataRequest& request) {
   ASSIGN_OR_RETURN(const CsvTable table, CsvTable::Survey(request));
   if (table.rows == 0) return arrays;
   ASSIGN_OR_RETURN(Selection selection, Select(table, request, arrays.notes));
-  if (selection.label && HoldsClasses(table.columns[*selection.label], request)) {
-    ASSIGN_OR_RETURN(selection.classes, request.classes.empty() ? ClassesOf(table, *selection.label)
-                                                                : request.classes);
+  ASSIGN_OR_RETURN(const std::vector<std::string> known, KnownClasses(request));
+  if (selection.label &&
+      (!request.job.classes().empty() || HoldsClasses(table.columns[*selection.label], known))) {
+    ASSIGN_OR_RETURN(selection.classes, known.empty() ? ClassesOf(table, *selection.label) : known);
   }
   RowLines lines;
   ASSIGN_OR_RETURN(const Bytes values, Convert(table, selection, request, lines));

@@ -21,6 +21,10 @@ class CsvRows {
   // False at the end, or after an error, which `status` then holds.
   bool Next();
   const std::vector<std::string>& cells() const { return cells_; }
+  // Empty past the row's end.
+  std::string_view CellAt(size_t column) const {
+    return column < cells_.size() ? cells_[column] : std::string_view();
+  }
   int64_t line_number() const { return line_number_; }  // On which the row starts.
   absl::Status status() const { return status_.ok() ? lines_.status() : status_; }
   // Whether that error is the same with any separator.

@@ -251,10 +251,6 @@ void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
         std::max(column.longest_step,
                  *with_point >= column.last_number ? *with_point - column.last_number : HUGE_VAL);
   column.last_number = with_point.value_or(0);
-  if (column.numbers == 0) {
-    if (column.line_of_repeat == 0 && cell == column.last_cell) column.line_of_repeat = line;
-    column.last_cell = cell;
-  }
   if (with_point == with_comma) return;
   int64_t& first_line = !with_comma   ? column.line_with_point
                         : !with_point ? column.line_with_comma
@@ -312,9 +308,12 @@ absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
   }
   if (!table.left_out.empty())
     table.notes.push_back(absl::StrCat(
-        "Ignored the totals on line ", *table.left_out.begin(), " of ", table.path,
-        table.left_out.size() > 1 ? ", and on " + Count(std::ssize(table.left_out) - 1, "more line")
-                                  : ""));
+        "warning: line ", *table.left_out.begin(), " of ", table.path,
+        " is left out, since it seems to hold totals",
+        table.left_out.size() > 1
+            ? ", with " + Count(std::ssize(table.left_out) - 1, "more line") + " like it"
+            : "",
+        "; if such a row holds values, give it another name"));
   for (const Row& row : closing) {
     table.left_out.insert(row.line);
     table.notes.push_back(absl::StrCat("warning: line ", row.line, " of ", table.path,
@@ -330,6 +329,11 @@ absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
 }
 
 }  // namespace
+
+bool CsvTable::Column::is_called_date() const {
+  const std::string lower = absl::AsciiStrToLower(name);
+  return absl::StrContains(lower, "date") || absl::StrContains(lower, "datum");
+}
 
 absl::StatusOr<CsvTable> CsvTable::Survey(const DataRequest& request) {
   const std::string& path = request.path;

@@ -17,6 +17,7 @@ struct CsvTable {
     // A column of dates or names may have a stray number. One of numbers with some words is a
     // mistake.
     bool is_numeric() const { return numbers > 0 && numbers * 10 >= texts; }
+    bool is_called_date() const;
 
     std::string name;  // From the header, or empty.
     int64_t numbers = 0;
@@ -30,8 +31,6 @@ struct CsvTable {
     double sum_with_comma = 0;
     // To tell dates by.
     std::string first_cell;
-    std::string last_cell;       // Of a column without numbers.
-    int64_t line_of_repeat = 0;  // The first whose word is that of the row above.
     bool may_be_days = true;
     bool may_be_joined_dates = true;  // Such as 20260131.
     double last_number = 0;

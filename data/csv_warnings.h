@@ -8,8 +8,8 @@
 namespace lockstep {
 
 // Adds a warning for each way in which the column at `index` is probably not what the model should
-// get: dates as a feature, a series that is out of order, or amounts that count as words.
-void WarnOfColumn(const CsvTable& table, int index, bool is_feature, bool is_series,
+// get: dates as a feature, or amounts that count as words.
+void WarnOfColumn(const CsvTable& table, int index, bool is_feature,
                   std::vector<std::string>& notes);
 
 }  // namespace lockstep

@@ -59,7 +59,7 @@ absl::Status CheckFlagsApply(const DataRequest& request, Format format) {
     return refuse("--skip_damaged", "a .rec file or a folder of images");
   }
   for (const char* flag :
-       {"label_column", "feature_columns", "window", "csv_separator", "csv_decimal"}) {
+       {"label_column", "classes", "feature_columns", "window", "csv_separator", "csv_decimal"}) {
     if (format != Format::kCsv && WasGiven(request.job, flag))
       return refuse(absl::StrCat("--", flag), "a CSV file");
   }

@@ -72,6 +72,9 @@ DEFINE_double(max_random_l, 0, "Shift the lightness by up to this, out of 255.")
 DEFINE_string(label_column, "",
               "A CSV's label: a name, or a number from 0. Default: the one called label, or else "
               "the last.");
+DEFINE_string(classes, "",
+              "The classes of a CSV's label in their order, such as 1,2,3+. Default: its words, "
+              "sorted.");
 DEFINE_string(feature_columns, "",
               "A CSV's inputs, with commas between them. Default: all numeric ones.");
 DEFINE_int32(window, 0,

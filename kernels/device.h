@@ -56,6 +56,8 @@ class Device {
   // Whether training saves memory by making a BatchNorm's output again for the backward pass. Its
   // kernels must then keep the batch's statistics in the form that inference reads.
   virtual bool RedoesNormalizations() const { return false; }
+  // Whether inference gains by Kernels::NormalizedConv.
+  virtual bool FoldsNormalizations() const { return false; }
 
   // Both give zeroed memory. Sizes count 4-byte values.
   virtual absl::StatusOr<DeviceBuffer> Allocate(int64_t values) = 0;

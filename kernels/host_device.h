@@ -9,6 +9,7 @@ class HostDevice : public Device {
  public:
   bool WantsSmallPieces() const override { return true; }
   bool RedoesNormalizations() const override { return true; }
+  bool FoldsNormalizations() const override { return true; }
   absl::StatusOr<DeviceBuffer> Allocate(int64_t values) override;
   absl::StatusOr<HostBuffer> AllocateHost(int64_t values) override;
   void Upload(std::span<const float> from, DevicePtr to) override;

@@ -45,6 +45,16 @@ class Kernels {
   virtual void ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy,
                                    DevicePtr dweights, DevicePtr dbias) = 0;
 
+  // A convolution and then, for inference, a BatchNorm in place: the result is `norm.x`.
+  virtual void NormalizedConv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
+                              const Normalization& norm) {
+    Conv(spec, x, weights, bias, norm.x);
+    BatchNorm(norm, /*training=*/false, norm.x);
+  }
+  // While this is on, weights that a convolution has read do not change. So a back end may keep
+  // them in an order of its own.
+  virtual void HoldWeights(bool /*is_on*/) {}
+
   virtual void Pool(const PoolSpec& spec, const PoolArrays& arrays) = 0;
   virtual void PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                             DevicePtr dx) = 0;

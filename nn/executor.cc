@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "absl/cleanup/cleanup.h"
 #include "nn/fusion.h"
 #include "nn/precision.h"
 #include "protocol/half_pull.h"
@@ -44,15 +45,17 @@ int64_t PieceSamples(const Graph& graph) {
   return static_cast<int64_t>(std::max<uint64_t>(1, std::bit_floor(samples)));
 }
 
-Graph Prepared(Graph graph, const Executor::Options& options) {
+Graph Prepared(Graph graph, const Device& device, const Executor::Options& options) {
   if (!options.is_plain) graph = Fused(std::move(graph));
-  return options.is_bfloat16 ? InBfloat16(std::move(graph)) : std::move(graph);
+  if (options.is_bfloat16) return InBfloat16(std::move(graph));
+  const bool folds = !options.is_plain && !options.training && device.FoldsNormalizations();
+  return folds ? Folded(std::move(graph)) : std::move(graph);
 }
 
 }  // namespace
 
 Executor::Executor(const Graph& graph, Device& device, Options options)
-    : graph_(Prepared(graph, options)),
+    : graph_(Prepared(graph, device, options)),
       device_(device),
       options_(std::move(options)),
       plan_(MemoryPlan::Of(graph_, options_.training,
@@ -178,6 +181,8 @@ absl::Status Executor::Evaluate(const Batch& batch, DevicePtr tensors, DevicePtr
 absl::Status Executor::Run(const Batch& batch, bool training, DevicePtr tensors, DevicePtr sums,
                            Listener& listener, const std::vector<DevicePtr>& outputs) {
   CHECK(batch.size > 0 && batch.size <= options_.max_batch);
+  device_.kernels().HoldWeights(!options_.is_plain);
+  const absl::Cleanup release = [&] { device_.kernels().HoldWeights(false); };
   for (int64_t first = 0; first < batch.size; first += piece_samples_) {
     const Range piece = {first, std::min(batch.size, first + piece_samples_)};
     RETURN_IF_ERROR(Forward(batch, piece, training, tensors, listener));

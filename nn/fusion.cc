@@ -10,17 +10,29 @@ class Fuser {
   explicit Fuser(Graph& graph)
       : graph_(graph), readers_(graph.CountReaders()), makers_(graph.values.size()) {}
 
-  void Run() {
+  void Fuse() {
     for (Node& node : graph_.nodes) {
       const Layer::Role role = node.layer->traits().role;
       if (role == Layer::kSumOfTwo || role == Layer::kRelu) JoinToMaker(node, role);
       if (role == Layer::kMaxPool) PoolFirst(node);
       for (const int id : node.outputs) makers_[id] = &node;
     }
-    std::erase_if(graph_.nodes, [](const Node& node) { return node.layer == nullptr; });
+    DropJoined();
+  }
+
+  void Fold() {
+    for (Node& node : graph_.nodes) {
+      FoldIntoMaker(node);
+      for (const int id : node.outputs) makers_[id] = &node;
+    }
+    DropJoined();
   }
 
  private:
+  void DropJoined() {
+    std::erase_if(graph_.nodes, [](const Node& node) { return node.layer == nullptr; });
+  }
+
   // Null unless one node makes the value and one reads it.
   Node* SoleMaker(int value) const { return readers_[value] == 1 ? makers_[value] : nullptr; }
 
@@ -39,6 +51,17 @@ class Fuser {
     }
   }
 
+  void FoldIntoMaker(Node& node) {
+    Node* maker = node.inputs.empty() ? nullptr : SoleMaker(node.inputs[0]);
+    const std::optional<ConvSpec> conv = maker == nullptr ? std::nullopt : maker->layer->AsConv();
+    auto layer = conv ? node.layer->After(*conv, maker->tensors.size() > 1) : nullptr;
+    if (layer == nullptr) return;
+    node.layer = std::move(layer);
+    node.inputs[0] = maker->inputs[0];
+    node.tensors.insert(node.tensors.begin(), maker->tensors.begin(), maker->tensors.end());
+    *maker = {};
+  }
+
   void PoolFirst(Node& pool) {
     const int between = pool.inputs[0];
     Node* relu = SoleMaker(between);
@@ -55,7 +78,12 @@ class Fuser {
 }  // namespace
 
 Graph Fused(Graph graph) {
-  Fuser(graph).Run();
+  Fuser(graph).Fuse();
+  return graph;
+}
+
+Graph Folded(Graph graph) {
+  Fuser(graph).Fold();
   return graph;
 }
 

@@ -11,4 +11,8 @@ namespace lockstep {
 // between.
 Graph Fused(Graph graph);
 
+// For inference alone: a convolution takes in a BatchNorm that follows it, with all that the
+// BatchNorm has taken in.
+Graph Folded(Graph graph);
+
 }  // namespace lockstep

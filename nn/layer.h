@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -62,6 +63,13 @@ class Layer {
   // A layer that does this one's work and then the next one's, or null. The other term of a sum
   // becomes its last input.
   virtual std::shared_ptr<const Layer> FollowedBy(Role /*next*/) const { return nullptr; }
+  // If it is a convolution, with its weights and perhaps a bias: that of one sample.
+  virtual std::optional<ConvSpec> AsConv() const { return std::nullopt; }
+  // A layer for inference that does a convolution's work and then this one's, or null. It has the
+  // convolution's tensors first.
+  virtual std::shared_ptr<const Layer> After(const ConvSpec& /*conv*/, bool /*has_bias*/) const {
+    return nullptr;
+  }
 };
 
 }  // namespace lockstep

@@ -57,6 +57,8 @@ void KeyService::OnExchange(const Sender& from, const proto::Exchange& message,
   if (has_failed_ || from.rank >= std::ssize(workers_)) return;
   Worker& worker = workers_[from.rank];
   worker.blocked.reset();
+  worker.optimizer =
+      body.has_optimizer() ? std::make_shared<const proto::Optimizer>(body.optimizer()) : nullptr;
   if (body.has_declare()) {
     if (const absl::Status status = Declare(from.rank, body.declare()); !status.ok())
       Fail(status.message());
@@ -159,7 +161,7 @@ bool KeyService::Push(int worker, Key& key, const Request& request, const Bytes&
     contribution.values = values;
   }
   Piece& piece = key.pieces.at(request.piece());
-  if (!piece.pushes.emplace(worker, request).second) return false;
+  if (!piece.pushes.try_emplace(worker, request, workers_[worker].optimizer).second) return false;
   if (store_.is_asynchronous()) ++piece.counts[worker];
   piece.round.Add(std::move(contribution));
   Advance(key, piece);
@@ -177,7 +179,7 @@ void KeyService::Advance(const Key& key, Piece& piece) {
     const int64_t lead = store_.is_asynchronous() ? piece.counts[push.first] - slowest : 0;
     if (lead > max_staleness_) return false;
     most_staleness_ = std::max(most_staleness_, lead);
-    Answer(push.first, piece, push.second);
+    Answer(push.first, piece, push.second.request);
     return true;
   });
 }
@@ -186,8 +188,8 @@ void KeyService::Update(const Key& key, Piece& piece) {
   const Round round = std::exchange(piece.round, Round(quorum_));
   Policy policy;
   for (const int worker : std::views::keys(round.held()) | std::views::reverse) {
-    if (const Request& push = piece.pushes.at(worker); push.has_optimizer())
-      policy = {Policy::kOptimize, &push.optimizer()};
+    if (const OpenPush& push = piece.pushes.at(worker); push.optimizer)
+      policy = {Policy::kOptimize, push.optimizer.get()};
   }
   const auto fault = piece.entry->Update(round, {&policy, 1}, /*uses_kept_sum=*/false);
   if (!fault || policy.kind == Policy::kSum) return;

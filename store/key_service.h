@@ -28,12 +28,16 @@ class KeyService : public Service {
  private:
   using Request = proto::KeyMessage::Piece;
 
+  struct OpenPush {
+    Request request;
+    std::shared_ptr<const proto::Optimizer> optimizer;  // Or null.
+  };
   struct Piece {
     Entry* entry = nullptr;
     Round round;
     bool is_set = false;
     std::map<int, Request> awaiting_set;  // These three are by worker.
-    std::map<int, Request> pushes;        // That have no answer yet.
+    std::map<int, OpenPush> pushes;       // That have no answer yet.
     std::map<int, int64_t> counts;        // dist_async: pushes since the barrier.
   };
   struct Key {
@@ -47,7 +51,8 @@ class KeyService : public Service {
 
     std::vector<Key*> keys;  // By its own numbers.
     std::map<int, std::vector<Round::Rows>>
-        unclaimed_rows;  // By key: rows whose push has more to come.
+        unclaimed_rows;                                 // By key: rows whose push has more to come.
+    std::shared_ptr<const proto::Optimizer> optimizer;  // Of the message in hand, or null.
     bool has_left = false;
     bool is_at_barrier = false;
     PieceBatch answers;  // They leave when the event in hand has been dealt with.

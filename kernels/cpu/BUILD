@@ -2,6 +2,7 @@ HEADERS = [
     "correlation.h",
     "cpu.h",
     "direct_conv.h",
+    "held_weights.h",
     "scratch.h",
     "winograd.h",
 ]

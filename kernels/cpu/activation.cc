@@ -35,7 +35,7 @@ dnnl::eltwise_forward::primitive_desc Forward(const OneDnn& onednn, Activation k
           RowMajor({count}),
           alpha,
           beta,
-          onednn.attributes()};
+          OneDnn::Attributes()};
 }
 
 void Gate(int64_t count, DevicePtr gates, DevicePtr from, DevicePtr to) {
@@ -68,7 +68,7 @@ void CpuKernels::ActivateBackward(Activation kind, int64_t count, DevicePtr y, D
     const dnnl::memory::desc all = RowMajor({count});
     return {dnnl::eltwise_backward::primitive_desc(
         onednn_.engine(), forward.get_algorithm(), all, all, all, forward.get_alpha(),
-        forward.get_beta(), forward, onednn_.attributes())};
+        forward.get_beta(), forward, OneDnn::Attributes())};
   };
   onednn_.Run(KeyOf("activate backward", kind, count), make,
               {{SlopeNeedsInput(kind) ? DNNL_ARG_SRC : DNNL_ARG_DST, y},

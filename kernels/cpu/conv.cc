@@ -1,3 +1,6 @@
+#include <cfloat>
+#include <cmath>
+
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/direct_conv.h"
 #include "kernels/cpu/unfolded_weights.h"
@@ -31,7 +34,8 @@ struct ConvDescriptions {
     dweights = memory::desc(sizes, memory::data_type::f32, memory::format_tag::any);
   }
 
-  dnnl::convolution_forward::primitive_desc Forward(const OneDnn& onednn) const {
+  dnnl::convolution_forward::primitive_desc Forward(const OneDnn& onednn,
+                                                    const dnnl::post_ops& afterwards = {}) const {
     return {onednn.engine(),
             dnnl::prop_kind::forward_training,
             kDirect,
@@ -43,7 +47,7 @@ struct ConvDescriptions {
             window.dilation,
             window.padding,
             window.padding,
-            onednn.attributes()};
+            OneDnn::Attributes(afterwards)};
   }
 
   memory::data_type type;
@@ -56,14 +60,22 @@ struct ConvDescriptions {
   memory::desc plain_weights;
 };
 
-// Returns false, and does nothing, if oneDNN is the better choice.
-bool RunOwn(const Correlation& conv, bool may_tile, DevicePtr x, DevicePtr weights, DevicePtr bias,
-            DevicePtr y, Scratch& scratch) {
-  const auto kernel = may_tile && SuitsWinograd(conv.spec) ? WinogradConv
-                      : SuitsDirectConv(conv.spec)         ? DirectConv
-                                                           : nullptr;
-  if (kernel != nullptr) kernel(conv, x.as(), weights.as(), bias.as(), y.as(), scratch);
-  return kernel != nullptr;
+// Winograd's method rounds more, and forward that opens or shuts a ReLU whose input is near 0.
+// Only wide layers gain enough to be worth it.
+bool MayTileForward(const ConvSpec& spec) {
+  constexpr int64_t kFewestTiledChannels = 32;
+  return spec.in_channels >= kFewestTiledChannels;
+}
+
+// Null if oneDNN is the better choice.
+auto* OwnKernel(const ConvSpec& spec, bool may_tile) {
+  return may_tile && SuitsWinograd(spec) ? WinogradConv
+         : SuitsDirectConv(spec)         ? DirectConv
+                                         : nullptr;
+}
+
+constexpr int OperandOf(int post_op) {
+  return DNNL_ARG_ATTR_MULTIPLE_POST_OP(post_op) | DNNL_ARG_SRC_1;
 }
 
 }  // namespace
@@ -81,12 +93,10 @@ void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, Devi
                      bias ? 1 : 0, y);
     return;
   }
-  // Winograd's method rounds more, and forward that opens or shuts a ReLU whose input is near 0.
-  // Only wide layers gain enough to be worth it.
-  constexpr int64_t kFewestTiledChannels = 32;
-  const bool may_tile = spec.in_channels >= kFewestTiledChannels;
-  if (is_float && RunOwn(Correlation::Forward(spec), may_tile, x, weights, bias, y, scratch_))
+  if (auto* own = is_float ? OwnKernel(spec, MayTileForward(spec)) : nullptr) {
+    own(Correlation::Forward(spec), x.as(), weights.as(), bias.as(), y.as(), scratch_, held_);
     return;
+  }
   const auto make = [&]() -> OneDnn::Recipe {
     const ConvDescriptions conv(WithRowsAsPositions(spec), static_cast<bool>(bias), !is_float);
     return {conv.Forward(onednn_), DNNL_ARG_WEIGHTS, conv.plain_weights};
@@ -94,6 +104,42 @@ void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, Devi
   onednn_.Run(
       KeyOf("conv", spec, !bias, is_float), make,
       {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, weights}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, y}});
+}
+
+// oneDNN finishes each block of results while it is in registers.
+void CpuKernels::NormalizedConv(const ConvSpec& spec, DevicePtr x, DevicePtr weights,
+                                DevicePtr bias, const Normalization& norm) {
+  if (x.is_bfloat16() || spec.is_dense() || OwnKernel(spec, MayTileForward(spec)) != nullptr) {
+    ReferenceKernels::NormalizedConv(spec, x, weights, bias, norm);
+    return;
+  }
+  float* offsets = scratch_.Floats(2 * norm.channels);
+  float* factors = offsets + norm.channels;
+  for (int64_t c = 0; c < norm.channels; ++c) {
+    offsets[c] = (bias ? bias.as()[c] : 0) - norm.mean.as()[c];
+    factors[c] = static_cast<float>(norm.scale.as()[c] /
+                                    std::sqrt(double{norm.variance.as()[c]} + norm.epsilon));
+  }
+  const auto make = [&]() -> OneDnn::Recipe {
+    const ConvDescriptions conv(spec, /*has_bias=*/true, /*is_bfloat16=*/false);
+    const memory::desc by_channel =
+        ChannelsLast(1, norm.channels, memory::dims(conv.window.output.size(), 1));
+    dnnl::post_ops afterwards;
+    afterwards.append_binary(dnnl::algorithm::binary_mul, by_channel);
+    afterwards.append_binary(dnnl::algorithm::binary_add, by_channel);
+    if (norm.addend) afterwards.append_binary(dnnl::algorithm::binary_add, conv.y);
+    // With a slope of exactly 0, oneDNN would turn a NaN into 0.
+    if (norm.rectifies) afterwards.append_eltwise(dnnl::algorithm::eltwise_relu, FLT_MIN, 0);
+    return {conv.Forward(onednn_, afterwards), DNNL_ARG_WEIGHTS, conv.plain_weights};
+  };
+  onednn_.Run(KeyOf("normalized conv", spec, !norm.addend, norm.rectifies), make,
+              {{DNNL_ARG_SRC, x},
+               {DNNL_ARG_WEIGHTS, weights},
+               {DNNL_ARG_BIAS, DevicePtr(offsets)},
+               {OperandOf(0), DevicePtr(factors)},
+               {OperandOf(1), norm.shift},
+               {OperandOf(2), norm.addend},
+               {DNNL_ARG_DST, norm.x}});
 }
 
 void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr weights,
@@ -107,16 +153,20 @@ void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr 
     onednn_.Multiply('N', 'N', spec.batch, spec.in_channels, spec.out_channels, dy, weights, 0, dx);
     return;
   }
-  if (is_float && spec.window.stride == kOnes &&
-      RunOwn(Correlation::BackwardData(spec), /*may_tile=*/true, dy, weights, {}, dx, scratch_))
-    return;
+  if (is_float && spec.window.stride == kOnes) {
+    const Correlation back = Correlation::BackwardData(spec);
+    if (auto* own = OwnKernel(back.spec, /*may_tile=*/true)) {
+      own(back, dy.as(), weights.as(), nullptr, dx.as(), scratch_, held_);
+      return;
+    }
+  }
   const auto make = [&]() -> OneDnn::Recipe {
     const ConvDescriptions conv(WithRowsAsPositions(spec), /*has_bias=*/false, !is_float);
     const DnnlWindow& window = conv.window;
     return {
         dnnl::convolution_backward_data::primitive_desc(
             onednn_.engine(), kDirect, conv.x, conv.weights, conv.y, window.stride, window.dilation,
-            window.padding, window.padding, conv.Forward(onednn_), onednn_.attributes()),
+            window.padding, window.padding, conv.Forward(onednn_), OneDnn::Attributes()),
         DNNL_ARG_WEIGHTS, conv.plain_weights};
   };
   onednn_.Run(KeyOf("conv data", spec, is_float), make,
@@ -149,7 +199,7 @@ void CpuKernels::ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePt
     return {dnnl::convolution_backward_weights::primitive_desc(
                 onednn_.engine(), kDirect, conv.x, conv.dweights, conv.y, window.stride,
                 window.dilation, window.padding, window.padding, conv.Forward(onednn_),
-                onednn_.attributes()),
+                OneDnn::Attributes()),
             DNNL_ARG_DIFF_WEIGHTS, conv.plain_weights};
   };
   onednn_.Run(KeyOf("conv weights", spec, is_float), make,

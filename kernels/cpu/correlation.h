@@ -1,7 +1,10 @@
 #pragma once
 
+#include <string>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "base/bytes.h"
 #include "kernels/specs.h"
 
 namespace lockstep {
@@ -33,6 +36,13 @@ struct Correlation {
   int64_t WeightAt(int64_t out, int64_t in, int64_t tap) const {
     return out * out_stride + in * in_stride +
            (is_flipped ? Volume(spec.window.kernel) - 1 - tap : tap);
+  }
+
+  // For HeldWeights: tells this from any other way to read the same weights.
+  std::string Order(std::string_view kernel) const {
+    ConvSpec one = spec;
+    one.batch = 1;
+    return absl::StrCat(kernel, BytesOf(one), BytesOf(is_flipped));
   }
 
   ConvSpec spec;

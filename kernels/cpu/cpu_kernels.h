@@ -19,6 +19,9 @@ class CpuKernels : public ReferenceKernels {
                         DevicePtr dx) override;
   void ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePtr dy, DevicePtr dweights,
                            DevicePtr dbias) override;
+  void NormalizedConv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
+                      const Normalization& norm) override;
+  void HoldWeights(bool is_on) override { held_.Hold(is_on); }
   void Pool(const PoolSpec& spec, const PoolArrays& arrays) override;
   void PoolBackward(const PoolSpec& spec, const PoolArrays& forward, DevicePtr dy,
                     DevicePtr dx) override;
@@ -40,7 +43,8 @@ class CpuKernels : public ReferenceKernels {
 
  private:
   const bool lacks_bfloat16_ = CpuBfloat16() == Bfloat16Support::kNone;
-  OneDnn onednn_;
+  HeldWeights held_;
+  OneDnn onednn_{held_};
   Scratch scratch_;
 };
 

@@ -45,9 +45,8 @@ class PaddedSample {
   const int64_t columns_;
 };
 
-// To [taps and then one row for the bias, in channels, `width` out channels].
-void PackWeights(const Correlation& conv, const float* weights, const float* bias, int64_t width,
-                 float* to) {
+// To [taps, in channels, `width` out channels].
+void PackWeights(const Correlation& conv, const float* weights, int64_t width, float* to) {
   const ConvSpec& spec = conv.spec;
   for (int64_t tap = 0; tap < Volume(spec.window.kernel); ++tap) {
     for (int64_t in = 0; in < spec.in_channels; ++in, to += width) {
@@ -55,8 +54,6 @@ void PackWeights(const Correlation& conv, const float* weights, const float* bia
         to[out] = out < spec.out_channels ? weights[conv.WeightAt(out, in, tap)] : 0;
     }
   }
-  std::fill_n(to, width, 0.0F);
-  if (bias != nullptr) std::copy_n(bias, spec.out_channels, to);
 }
 
 }  // namespace
@@ -69,7 +66,7 @@ bool SuitsDirectConv(const ConvSpec& spec) {
 }
 
 void DirectConv(const Correlation& conv, const float* x, const float* weights, const float* bias,
-                float* y, Scratch& scratch) {
+                float* y, Scratch& scratch, HeldWeights& held) {
   const ConvSpec& spec = conv.spec;
   const Window& window = spec.window;
   const Dims output = window.output();
@@ -82,10 +79,19 @@ void DirectConv(const Correlation& conv, const float* x, const float* weights, c
   // The line has room for the end of its last vector.
   const int64_t part_values = RoundUp(line_values + panel + padded.values(), kArrayAlignValues);
   const int parts = NumParts(spec.batch, output[1] * line_values);
-  float* packed = scratch.Floats(weight_values + width + parts * part_values);
-  PackWeights(conv, weights, bias, width, packed);
+  float* own = scratch.Floats(weight_values + width + parts * part_values);
+  float* shifts = own + weight_values;
+  std::fill_n(shifts, width, 0.0F);
+  if (bias != nullptr) std::copy_n(bias, spec.out_channels, shifts);
+  const auto pack = [&](void* to) { PackWeights(conv, weights, width, static_cast<float*>(to)); };
+  const auto* packed = static_cast<const float*>(
+      held.Find(weights, conv.Order("direct"), weight_values * sizeof(float), pack));
+  if (packed == nullptr) {
+    pack(own);
+    packed = own;
+  }
   ForEachPart(parts, spec.batch, [&](int part, Range samples) {
-    float* line = packed + weight_values + width + part * part_values;
+    float* line = shifts + width + part * part_values;
     float* image = line + line_values + panel;
     std::fill_n(image, padded.values(), 0.0F);
     for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
@@ -106,7 +112,7 @@ void DirectConv(const Correlation& conv, const float* x, const float* weights, c
                     .b_step = width,
                     .c = line + out,
                     .c_row = spec.out_channels,
-                    .addend = packed + weight_values + out});
+                    .addend = shifts + out});
         }
         std::copy_n(line, line_values, y + (sample * output[1] + row) * line_values);
       }

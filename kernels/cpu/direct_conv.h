@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/cpu/correlation.h"
+#include "kernels/cpu/held_weights.h"
 #include "kernels/cpu/scratch.h"
 
 namespace lockstep {
@@ -12,6 +13,6 @@ namespace lockstep {
 bool SuitsDirectConv(const ConvSpec& spec);
 // `bias` may be null.
 void DirectConv(const Correlation& conv, const float* x, const float* weights, const float* bias,
-                float* y, Scratch& scratch);
+                float* y, Scratch& scratch, HeldWeights& held);
 
 }  // namespace lockstep

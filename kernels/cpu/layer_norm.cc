@@ -17,7 +17,7 @@ dnnl::layer_normalization_forward::primitive_desc Forward(const OneDnn& onednn,
           RowMajor({norm.rows()}),
           norm.epsilon,
           ScaleAndShift(),
-          onednn.attributes()};
+          OneDnn::Attributes()};
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ void CpuKernels::LayerNormBackward(const Normalization& norm,
     const dnnl::memory::desc x = forward.src_desc();
     return {dnnl::layer_normalization_backward::primitive_desc(
         onednn_.engine(), dnnl::prop_kind::backward, x, x, x, RowMajor({norm.rows()}), norm.epsilon,
-        ScaleAndShift(), forward, onednn_.attributes())};
+        ScaleAndShift(), forward, OneDnn::Attributes())};
   };
   onednn_.Run(KeyOf("layer norm backward", norm.rows(), norm.channels, norm.epsilon), make,
               {{DNNL_ARG_SRC, norm.x},

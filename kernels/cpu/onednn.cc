@@ -4,8 +4,9 @@ namespace lockstep {
 
 using dnnl::memory;
 
-dnnl::primitive_attr OneDnn::DeterministicAttributes() {
+dnnl::primitive_attr OneDnn::Attributes(const dnnl::post_ops& afterwards) {
   dnnl::primitive_attr attributes;
+  attributes.set_post_ops(afterwards);
   attributes.set_deterministic(true);
   attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
@@ -38,9 +39,25 @@ OneDnn::Prepared OneDnn::Prepare(const Recipe& recipe,
   return prepared;
 }
 
-// Weights are reordered for each call. That costs little beside the convolution, leaves them in the
-// cache, and saves two more copies of the model.
-void OneDnn::Execute(Prepared& prepared, std::initializer_list<Argument> arguments) {
+void OneDnn::PlaceWeights(const std::string& key, Prepared& prepared) {
+  memory& chosen = prepared.chosen_weights;
+  const size_t bytes = chosen.get_desc().get_size();
+  const auto reorder = [&](void* to) {
+    chosen.set_data_handle(to);
+    prepared.reorder.execute(stream_, prepared.plain_weights, chosen);
+  };
+  if (prepared.weights_id != DNNL_ARG_WEIGHTS) {
+    chosen.set_data_handle(weights_.Get(bytes));
+  } else if (void* held =
+                 held_.Find(prepared.plain_weights.get_data_handle(), key, bytes, reorder)) {
+    chosen.set_data_handle(held);
+  } else {
+    reorder(weights_.Get(bytes));
+  }
+}
+
+void OneDnn::Execute(const std::string& key, Prepared& prepared,
+                     std::initializer_list<Argument> arguments) {
   auto next = prepared.memories.begin();
   for (const Argument& argument : arguments) {
     if (!argument.data) continue;
@@ -49,12 +66,7 @@ void OneDnn::Execute(Prepared& prepared, std::initializer_list<Argument> argumen
                                           : argument.data.as());
   }
   prepared.scratchpad.set_data_handle(scratchpad_.Get(prepared.scratchpad.get_desc().get_size()));
-  if (prepared.reorder) {
-    prepared.chosen_weights.set_data_handle(
-        weights_.Get(prepared.chosen_weights.get_desc().get_size()));
-    if (prepared.weights_id == DNNL_ARG_WEIGHTS)
-      prepared.reorder.execute(stream_, prepared.plain_weights, prepared.chosen_weights);
-  }
+  if (prepared.reorder) PlaceWeights(key, prepared);
   dnnl::error::wrap_c_api(dnnl_primitive_execute(prepared.primitive.get(), stream_.get(),
                                                  static_cast<int>(prepared.arguments.size()),
                                                  prepared.arguments.data()),
@@ -70,7 +82,7 @@ void OneDnn::Run(const std::string& key, absl::FunctionRef<Recipe()> make,
   try {
     auto entry = prepared_.find(key);
     if (entry == prepared_.end()) entry = prepared_.emplace(key, Prepare(make(), arguments)).first;
-    Execute(entry->second, arguments);
+    Execute(key, entry->second, arguments);
   } catch (const std::exception& error) {
     status_ = Failure("oneDNN: ", error.what());
   }

@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "base/bytes.h"
 #include "base/status.h"
+#include "kernels/cpu/held_weights.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/specs.h"
 
@@ -30,6 +31,9 @@ class OneDnn {
     dnnl::memory::desc plain_weights;
   };
 
+  // `held` must outlive it.
+  explicit OneDnn(HeldWeights& held) : held_(held) {}
+
   // `key` must determine what `make` returns, and which arguments are null.
   void Run(const std::string& key, absl::FunctionRef<Recipe()> make,
            std::initializer_list<Argument> arguments);
@@ -40,7 +44,7 @@ class OneDnn {
                 float keep, DevicePtr c);
 
   const dnnl::engine& engine() const { return engine_; }
-  const dnnl::primitive_attr& attributes() const { return attributes_; }
+  static dnnl::primitive_attr Attributes(const dnnl::post_ops& afterwards = {});
   const absl::Status& status() const { return status_; }  // The first failure.
 
  private:
@@ -56,13 +60,14 @@ class OneDnn {
     dnnl::memory chosen_weights;
   };
 
-  static dnnl::primitive_attr DeterministicAttributes();
   Prepared Prepare(const Recipe& recipe, std::initializer_list<Argument> arguments) const;
-  void Execute(Prepared& prepared, std::initializer_list<Argument> arguments);
+  void PlaceWeights(const std::string& key, Prepared& prepared);
+  void Execute(const std::string& key, Prepared& prepared,
+               std::initializer_list<Argument> arguments);
 
   const dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
   const dnnl::stream stream_{engine_};
-  const dnnl::primitive_attr attributes_ = DeterministicAttributes();
+  HeldWeights& held_;
   absl::flat_hash_map<std::string, Prepared> prepared_;
   Scratch scratchpad_;
   Scratch weights_;

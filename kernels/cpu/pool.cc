@@ -17,7 +17,7 @@ dnnl::pooling_forward::primitive_desc Average(const OneDnn& onednn, const PoolSp
           window.dilation,
           window.padding,
           window.padding,
-          onednn.attributes()};
+          OneDnn::Attributes()};
 }
 
 void AddTo(float& sum, float term) { sum += term; }
@@ -72,7 +72,7 @@ void CpuKernels::PoolBackward(const PoolSpec& spec, const PoolArrays& forward, D
     return {dnnl::pooling_backward::primitive_desc(onednn_.engine(), hint.get_algorithm(),
                                                    hint.src_desc(), hint.dst_desc(), window.stride,
                                                    window.kernel, window.dilation, window.padding,
-                                                   window.padding, hint, onednn_.attributes())};
+                                                   window.padding, hint, OneDnn::Attributes())};
   };
   onednn_.Run(KeyOf("pool backward", spec), make,
               {{DNNL_ARG_DIFF_DST, dy}, {DNNL_ARG_DIFF_SRC, dx}});

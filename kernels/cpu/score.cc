@@ -10,7 +10,7 @@ void RunSoftmax(OneDnn& onednn, dnnl::algorithm algorithm, int64_t rows, int64_t
     const dnnl::memory::desc all = RowMajor({rows, width});
     return {dnnl::softmax_forward::primitive_desc(onednn.engine(),
                                                   dnnl::prop_kind::forward_inference, algorithm,
-                                                  all, all, 1, onednn.attributes())};
+                                                  all, all, 1, OneDnn::Attributes())};
   };
   onednn.Run(KeyOf("softmax", algorithm, rows, width), make,
              {{DNNL_ARG_SRC, x}, {DNNL_ARG_DST, y}});

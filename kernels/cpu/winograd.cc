@@ -248,19 +248,29 @@ class Points {
 // With one block the threads share the panels, and with more the blocks.
 template <int kTaps>
 void Forward(const Correlation& conv, const float* x, const float* weights, const float* bias,
-             float* y, Scratch& scratch) {
+             float* y, Scratch& scratch, HeldWeights& held) {
   const WinogradTiles tiles(conv.spec, kLanes);
   const Stages<kTaps> stages(conv, tiles);
+  const int64_t panel_values = kPoints * tiles.weight_point;
+  const auto evaluate_all = [&](void* to) {
+    InParts(tiles.num_panels, panel_values, [&](Range panels) {
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel)
+        stages.EvaluateWeights(panel, weights, static_cast<float*>(to) + panel * panel_values);
+    });
+  };
+  const auto* all = static_cast<const float*>(held.Find(
+      weights, conv.Order("tiles"), tiles.num_panels * panel_values * sizeof(float), evaluate_all));
   if (tiles.num_blocks() == 1) {
     const Block block = tiles.BlockAt(0);
-    const int parts = NumParts(tiles.num_panels, kPoints * tiles.weight_point);
+    const int parts = NumParts(tiles.num_panels, panel_values);
     const Points points(tiles, 1, parts, parts, scratch);
     InParts(tiles.block_tiles, kPoints * tiles.input_tile,
             [&](Range some) { stages.SpreadInputs(block, some, x, points.inputs(0)); });
     ForEachPart(parts, tiles.num_panels, [&](int part, Range panels) {
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-        stages.EvaluateWeights(panel, weights, points.weights(part));
-        stages.MultiplyByWeights(block, panel, points.inputs(0), points.weights(part),
+        if (all == nullptr) stages.EvaluateWeights(panel, weights, points.weights(part));
+        stages.MultiplyByWeights(block, panel, points.inputs(0),
+                                 all == nullptr ? points.weights(part) : all + panel * panel_values,
                                  points.outputs(part));
         stages.CollectOutputs(block, panel, points.outputs(part), bias, y);
       }
@@ -269,16 +279,16 @@ void Forward(const Correlation& conv, const float* x, const float* weights, cons
   }
   const int parts = NumParts(tiles.num_blocks(), kPoints * tiles.input_point);
   const Points points(tiles, parts, tiles.num_panels, parts, scratch);
-  InParts(tiles.num_panels, points.weight_values(), [&](Range panels) {
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel)
-      stages.EvaluateWeights(panel, weights, points.weights(panel));
-  });
+  if (all == nullptr) {
+    evaluate_all(points.weights(0));
+    all = points.weights(0);
+  }
   ForEachPart(parts, tiles.num_blocks(), [&](int part, Range blocks) {
     for (int64_t index = blocks.begin; index < blocks.end; ++index) {
       const Block block = tiles.BlockAt(index);
       stages.SpreadInputs(block, {0, std::ssize(block.tiles)}, x, points.inputs(part));
       for (int64_t panel = 0; panel < tiles.num_panels; ++panel) {
-        stages.MultiplyByWeights(block, panel, points.inputs(part), points.weights(panel),
+        stages.MultiplyByWeights(block, panel, points.inputs(part), all + panel * panel_values,
                                  points.outputs(part));
         stages.CollectOutputs(block, panel, points.outputs(part), bias, y);
       }
@@ -342,8 +352,9 @@ void BackwardWeights(const Correlation& conv, const float* x, const float* dy, f
 }  // namespace
 
 void ConvByTiles(const Correlation& conv, const float* x, const float* weights, const float* bias,
-                 float* y, Scratch& scratch) {
-  (conv.spec.window.kernel[2] == 3 ? Forward<3> : Forward<5>)(conv, x, weights, bias, y, scratch);
+                 float* y, Scratch& scratch, HeldWeights& held) {
+  (conv.spec.window.kernel[2] == 3 ? Forward<3> : Forward<5>)(conv, x, weights, bias, y, scratch,
+                                                              held);
 }
 
 void WeightsByTiles(const Correlation& conv, const float* x, const float* dy, float* dweights,
@@ -384,8 +395,8 @@ bool SuitsWinograd(const ConvSpec& spec) {
 }
 
 void WinogradConv(const Correlation& conv, const float* x, const float* weights, const float* bias,
-                  float* y, Scratch& scratch) {
-  HWY_DYNAMIC_DISPATCH(ConvByTiles)(conv, x, weights, bias, y, scratch);
+                  float* y, Scratch& scratch, HeldWeights& held) {
+  HWY_DYNAMIC_DISPATCH(ConvByTiles)(conv, x, weights, bias, y, scratch, held);
 }
 
 void WinogradBackwardWeights(const ConvSpec& spec, const float* x, const float* dy, float* dweights,

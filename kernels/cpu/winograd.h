@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/cpu/correlation.h"
+#include "kernels/cpu/held_weights.h"
 #include "kernels/cpu/scratch.h"
 
 namespace lockstep {
@@ -15,7 +16,7 @@ bool SuitsWinograd(const ConvSpec& spec);
 
 // `bias` may be null.
 void WinogradConv(const Correlation& conv, const float* x, const float* weights, const float* bias,
-                  float* y, Scratch& scratch);
+                  float* y, Scratch& scratch, HeldWeights& held);
 void WinogradBackwardWeights(const ConvSpec& spec, const float* x, const float* dy, float* dweights,
                              Scratch& scratch);
 

@@ -34,6 +34,8 @@ class ConvLayer : public Layer {
                                      pass.input_gradients[0]);
   }
 
+  std::optional<ConvSpec> AsConv() const override { return spec_; }
+
  protected:
   static DevicePtr Bias(const std::vector<DevicePtr>& tensors) {
     return tensors.size() > 1 ? tensors[1] : DevicePtr();
@@ -52,6 +54,8 @@ class ConvLayer : public Layer {
 class TransposedConvLayer : public ConvLayer {
  public:
   using ConvLayer::ConvLayer;
+
+  std::optional<ConvSpec> AsConv() const override { return std::nullopt; }
 
   Traits traits() const override {
     return {.state_values_per_sample = spec_.input_values(), .flops_per_sample = spec_.flops()};

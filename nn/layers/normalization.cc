@@ -1,5 +1,6 @@
 #include "base/text.h"
 #include "nn/layers/layers.h"
+#include "nn/layers/normalized_conv.h"
 
 namespace lockstep {
 namespace {
@@ -27,6 +28,13 @@ class BatchNormLayer : public Layer {
     auto joint = std::make_shared<BatchNormLayer>(*this);
     (next == kSumOfTwo ? joint->adds_ : joint->rectifies_) = true;
     return joint;
+  }
+
+  std::shared_ptr<const Layer> After(const ConvSpec& conv, bool has_bias) const override {
+    if (conv.out_channels != sizes_.channels) return nullptr;
+    Normalization norm = sizes_;
+    norm.rectifies = rectifies_;
+    return std::make_shared<NormalizedConvLayer>(conv, has_bias, norm);
   }
 
   void Forward(const Pass& pass) const override {

@@ -70,7 +70,7 @@ def test_a_series_with_the_newest_row_first_is_warned_of(launch):
     flags = ["-n", 1, "--model=lstm", "--data_train=t.csv", "--window=3", "--num_epochs=1"]
     for days, is_warned in ((range(10, 20), False), (range(19, 9, -1), True)):
         (launch.folder / "t.csv").write_text("day,y\n" + "".join(f"2026-01-{day},0.5\n" for day in days))
-        assert ("runs from 2026-01-19 back to 2026-01-10" in launch(*flags).log) == is_warned
+        assert ("runs from 2026-01-19 back to 2026-01-18" in launch(*flags).log) == is_warned
 
 
 def test_a_header_in_windows_1252_is_named_and_a_decomposed_one_is_found(tmp_path):

@@ -89,6 +89,22 @@ def test_long_lists_of_small_keys_meet_single_calls_in_any_order(run, flags):
     assert run(body, "-n", 3, "-s", 2, *flags).log.count("refused") == 9
 
 
+def test_pushes_that_wait_together_keep_the_rates_that_they_were_made_with(run):
+    body = """
+        keys = list(range(6))
+        kv.init(keys, [np.zeros(3)] * 6)
+        # Each push waits behind a pull of its key, and one answer frees them all.
+        kv.pull_async(keys, [np.empty(3, np.float32) for _ in keys])
+        kv.push(0, np.ones(3))
+        for key in keys[1:]:
+            kv.set_optimizer("sgd", lr=key)
+            kv.push(key, np.ones(3))
+        assert_array_equal(np.array(kv.pull(keys))[:, 0], [2, -2, -4, -6, -8, -10])
+        print("checked")
+    """
+    assert run(body, "-n", 2, "-s", 1, "--transport=tcp").log.count("checked") == 2
+
+
 def test_an_interrupted_list_keeps_its_arrays_and_what_it_has_begun(run):
     body = """
         import signal, threading, weakref

@@ -117,16 +117,45 @@ def test_a_class_called_average_is_no_total(launch):
 @pytest.mark.parametrize(
     ("dates", "warning"),
     [
-        ("7/18/2024 7/17/2024 7/16/2024", "runs from 7/18/2024 back to 7/16/2024"),
+        ("7/18/2024 7/17/2024 7/16/2024", "runs from 7/18/2024 back to 7/17/2024 on line 3 and on 1 more line"),
         ("2024-01-01 2024-01-01 2024-01-02", "repeats a date on line 3"),
         ("20240130 20240131 20240201", "looks like dates as numbers such as"),
+        ("2024-01-01 2024-01-03 2024-01-02 2024-01-04", "runs from 2024-01-03 back to 2024-01-02 on line 4"),
+        ("1/6/24 1/7/24 1/8/24 1/19/24 1/20/24", "jumps from 1/8/24 to 1/19/24 on line 5,"),
+        ("20240130 20240131 20240201 20240301", "jumps from 20240201 to 20240301"),
+        ("2023-11 2023-12 2024-01 2024-03", "jumps from 2024-01 to 2024-03"),
+        ("Nov-23 Dec-23 Jan-24 Apr-24", "jumps from Jan-24 to Apr-24"),
+        ("2024-01-01T22:00 2024-01-01T23:00 2024-01-02T00:00 2024-01-02T02:00", "to 2024-01-02T02:00 on line 5"),
         ("30/1/2024 31/1/2024 1/2/2024", None),
+        ("1/1/2024 1/2/2024 1/3/2024 1/4/2024", None),
+        ("31.01.2023 28.02.2023 31.03.2023 30.04.2023", None),
+        ("2024-01-03 2024-01-04 2024-01-05 2024-01-08 2024-01-09", None),  # Working days.
     ],
 )
 def test_dates_that_would_spoil_a_series(launch, dates, warning):
     text = "date,y\n" + "".join(f"{date},0.5\n" for date in dates.split())
     log = train(launch, REGRESSION, text, "--window=1", "--window_label=last", "--lr=0").log
-    assert warning in log if warning else "column 'date' of t.csv r" not in log
+    assert warning in log if warning else "but --window" not in log
+
+
+def test_a_row_that_is_taken_for_totals_is_warned_of(launch):
+    log = train(launch, REGRESSION, "firm,x,y\nBP,1,10\nShell,2,20\nTotal,3,30\nEni,5,50\n").log
+    assert "warning: line 4 of t.csv is left out, since it seems to hold totals" in log
+
+
+def test_classes_that_mix_numbers_and_words_can_be_named(launch):
+    table = "a,b,c,rooms\n" + "1,0,0,3+\n0,1,0,1\n0,0,1,2\n" * 4
+    assert "name them all with --classes" in train(launch, CLASSIFIER, table, expect=2).last_line
+    assert "one of --classes, found '3+'" in train(launch, CLASSIFIER, table, "--classes=1,2", expect=2).last_line
+    assert "'1' twice" in train(launch, CLASSIFIER, table, "--classes=1,2,1", expect=2).last_line
+    job = train(launch, CLASSIFIER, table, "--classes=3+, 2, 1", "--lr=2", "--num_epochs=10", "--val_split=0.25")
+    run(launch, "predict", job.out, "--data=t.csv", "--out=p.csv")
+    rows = (launch.folder / "p.csv").read_text().splitlines()[1:4]
+    assert [row.split(",")[1] for row in rows] == ["3+", "1", "2"]
+    (launch.folder / "v.csv").write_text("a,b,c,rooms\n0,0,1,2\n0,1,0,1\n")
+    assert json.loads(run(launch, "eval", job.out, "--data_val=v.csv").last_line)["val_accuracy"] == 1
+    (launch.folder / "v.csv").write_text("a,b,c,rooms\n0,0,1,0\n0,1,0,1\n")
+    assert "found '0'" in run(launch, "eval", job.out, "--data_val=v.csv", expect=2).last_line
 
 
 def test_empty_labels_of_a_table_can_be_ignored(launch):

@@ -26,7 +26,7 @@ constexpr auto kGroups = std::to_array<std::pair<std::string_view, std::string_v
      "standardize shuffle uneven label_train label_val data_train_idx data_val_idx skip_damaged "
      "num_examples data_nthreads benchmark"},
     {"Tables and series",
-     "label_column feature_columns window window_label csv_separator csv_decimal"},
+     "label_column classes feature_columns window window_label csv_separator csv_decimal"},
     {"Images",
      "image_shape resize rgb_mean rgb_std pad_size random_crop random_mirror random_resized_crop "
      "min_random_scale max_random_scale max_random_aspect_ratio max_random_rotate_angle "

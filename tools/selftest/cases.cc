@@ -227,6 +227,13 @@ void AddFusionCases(std::vector<LayerCase>& cases) {
                  "'n' batch_norm {} } "
                  "layer { name: 's' input: ['n', 'p'] add {} } layer { input: ['s', 'p', 's'] add "
                  "{} } layer { average_pool { kernel: 2 } }")},
+       {"convolutions_with_batch_norms",
+        OnImages("9, 6, 5",
+                 "layer { conv { channels: 12 kernel: 3 stride: 2 padding: 1 bias: false } } layer "
+                 "{ name: 's' "
+                 "batch_norm { scale: false } } layer { input: 'data' conv { channels: 12 kernel: "
+                 "1 stride: 2 bias: false } } layer { name: 'n' batch_norm {} } layer { name: 't' "
+                 "input: 's' tanh {} } layer { input: ['t', 'n'] add {} } layer { relu {} }")},
        {"batch_norm_of_a_frozen_layer",
         Model("3, 5, 4", "conv { channels: 6 kernel: 1 }",
               "layer { name: 'frozen' input: 'data' conv { channels: 6 kernel: 1 bias: false } } "

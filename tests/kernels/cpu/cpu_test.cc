@@ -10,6 +10,7 @@
 
 #include "base/random.h"
 #include "kernels/cpu/direct_conv.h"
+#include "kernels/cpu/held_weights.h"
 #include "kernels/cpu/winograd.h"
 #include "kernels/reference/reference.h"
 #include "tests/support/status.h"
@@ -125,6 +126,87 @@ TEST(OwnConv, WideOnesWithStridesOrOneTapMatchTheReference) {
   CheckConv({2, 35, 32, 1, {{1, 9, 8}, kOnes, {1, 2, 2}}});
   CheckConv({2, 35, 32, 1, {{1, 9, 8}}});
   CheckConv({2, 35, 32, 1, {{1, 2, 3}, kOnes, {1, 2, 2}, {0, 1, 1}}});  // As large as its output.
+}
+
+// For Winograd's method with one block and with several, the direct kernel, and oneDNN.
+const std::array<ConvSpec, 7> kOneOfEachKind = {
+    {{2, 64, 64, 1, {{1, 12, 12}, {1, 3, 3}, kOnes, {0, 1, 1}}},
+     {4, 32, 35, 1, {{1, 20, 20}, {1, 3, 3}, kOnes, {0, 1, 1}}},
+     {3, 3, 19, 1, {{1, 9, 8}, {1, 3, 3}}},
+     {2, 35, 35, 1, {{1, 9, 8}}},
+     {2, 17, 41, 1, {{1, 9, 8}, {1, 3, 3}, {1, 2, 2}, {0, 1, 1}}},
+     {2, 24, 24, 24, {{1, 9, 8}, {1, 3, 3}, kOnes, {0, 1, 1}}},
+     {2, 12, 20, 2, {{3, 5, 4}, {2, 2, 2}}}}};
+
+TEST(HeldWeights, GiveTheSameBitsAndNeverOutlastTheirHold) {
+  OnEveryTarget([](Kernels& kernels) {
+    for (const ConvSpec& spec : kOneOfEachKind) {
+      Array x = Normals(spec.input_values(), 1);
+      Array weights(spec.weight_values());
+      const auto both_ways = [&] {
+        std::array results = {Array(spec.output_values(), NAN), Array(x.size(), NAN)};
+        kernels.Conv(spec, At(x), At(weights), {}, At(results[0]));
+        kernels.ConvBackwardData(spec, At(results[0]), At(weights), At(results[1]));
+        return results;
+      };
+      for (uint64_t step = 0; step < 3; ++step) {
+        std::ranges::copy(Normals(spec.weight_values(), step), weights.begin());
+        const std::array<Array, 2> expected = both_ways();
+        kernels.HoldWeights(true);
+        for (int call = 0; call < 3; ++call) EXPECT_EQ(both_ways(), expected);
+        kernels.HoldWeights(false);
+      }
+    }
+  });
+}
+
+TEST(HeldWeights, ReorderOnceAHoldAndKeepOnlyWhatIsReadAgain) {
+  HeldWeights held;
+  int reorders = 0;
+  const auto find = [&](const std::string& order, size_t bytes = 64) {
+    return held.Find(&reorders, order, bytes, [&](void* /*to*/) { ++reorders; });
+  };
+  for (int hold = 1; hold <= 3; ++hold) {
+    held.Hold(true);
+    EXPECT_EQ(find("read once"), nullptr);
+    for (int call = 0; call < 5; ++call) {
+      EXPECT_EQ(find("read often") == nullptr, hold == 1 && call == 0);
+      EXPECT_EQ(find("too large", size_t{1} << 30), nullptr);
+    }
+    EXPECT_EQ(reorders, hold);
+    held.Hold(false);
+    EXPECT_EQ(find("read often"), nullptr);
+  }
+}
+
+TEST(NormalizedConv, MatchesTheReferenceAndKeepsANan) {
+  for (const ConvSpec& spec : kOneOfEachKind) {
+    for (const int form : {0, 1, 2, 3}) {
+      const auto run = [&](Kernels& kernels, float first_value) {
+        Array x = Normals(spec.input_values(), 1);
+        x[0] = first_value;
+        Array weights = Normals(spec.weight_values(), 2);
+        std::array<Array, 5> channels;
+        for (size_t i = 0; i < channels.size(); ++i)
+          channels[i] = Normals(spec.out_channels, 3 + i);
+        auto& [bias, scale, shift, mean, variance] = channels;
+        for (float& value : variance) value = 20 + value * value;
+        Array addend = Normals(spec.output_values(), 9);
+        Array y(addend.size(), NAN);
+        kernels.NormalizedConv(spec, At(x), At(weights), form == 1 ? DevicePtr() : At(bias),
+                               {spec.batch, Volume(spec.window.output()), spec.out_channels, 1e-2F,
+                                At(y), At(scale), At(shift), At(mean), At(variance),
+                                form >= 2 ? At(addend) : DevicePtr(), form % 2 == 1});
+        return y;
+      };
+      ReferenceKernels reference;
+      const Array expected = run(reference, 1);
+      OnEveryTarget([&](Kernels& kernels) {
+        EXPECT_LT(Error(expected, run(kernels, 1)), 2e-5) << spec.in_channels << ", " << form;
+        EXPECT_TRUE(std::isnan(run(kernels, NAN)[0])) << spec.in_channels << ", " << form;
+      });
+    }
+  }
 }
 
 std::vector<Bfloat16> Halves(const Array& values) {

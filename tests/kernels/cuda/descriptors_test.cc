@@ -35,6 +35,7 @@ class Describer : public HostDevice, private DeferredKernels {
  public:
   Kernels& kernels() override { return *this; }
   bool RedoesNormalizations() const override { return false; }
+  bool FoldsNormalizations() const override { return false; }
   absl::Status Synchronize(Event /*event*/) override { return errors_.status(); }
 
   int described = 0;
