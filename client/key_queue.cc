@@ -14,7 +14,7 @@ KeyQueue::Handle KeyQueue::Begin(std::string what, int priority, Handle list) {
   return last_handle_;
 }
 
-void KeyQueue::Add(Handle handle, Part part) {
+void KeyQueue::Add(Handle handle, Part&& part) {
   constexpr size_t kBytesAsCostlyAsAPart = 1024;
   Call& call = calls_[handle];
   ++call.open_parts;

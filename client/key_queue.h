@@ -1,7 +1,7 @@
 #pragma once
 
-#include <deque>
 #include <functional>
+#include <list>
 #include <map>
 #include <set>
 
@@ -42,7 +42,7 @@ class KeyQueue {
   // Add its parts next, and then call End. `what` is for messages: "the key 'w'".
   // A `list` is a call without parts or `what`, begun just before its members. It ends with them.
   Handle Begin(std::string what, int priority, Handle list = 0);
-  void Add(Handle handle, Part part);
+  void Add(Handle handle, Part&& part);
   void End(Handle handle);
   bool Knows(Handle handle) const { return handle > 0 && handle <= last_handle_; }
   bool IsDone(Handle handle) const { return !calls_.contains(handle); }
@@ -69,7 +69,7 @@ class KeyQueue {
   };
   using LaneId = std::pair<int, int>;  // Key and piece.
   struct Lane {
-    std::deque<std::pair<Handle, Part>> parts;
+    std::list<std::pair<Handle, Part>> parts;
     bool is_in_flight = false;
     Bytes shared_values;  // Once known: where the server keeps the piece.
   };

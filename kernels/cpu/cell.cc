@@ -5,15 +5,12 @@
 #include <hwy/foreach_target.h>
 // These two must follow it.
 #include <hwy/contrib/math/math-inl.h>
-#include <hwy/highway.h>
+
+#include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-using Floats = hn::ScalableTag<float>;
-using Vector = hn::Vec<Floats>;
 
 HWY_INLINE Vector One() { return hn::Set(Floats(), 1); }
 
@@ -40,20 +37,19 @@ HWY_INLINE Vector Through(Activation kind, Vector y, Vector gradient) {
 struct Units {
   HWY_INLINE Vector Read(const float* state) const {
     return state == nullptr ? hn::Zero(Floats())
-                            : hn::LoadN(Floats(), state + row * step.hidden + column, count());
+                            : LoadFirst(state + row * step.hidden + column, count());
   }
   HWY_INLINE void Write(float* state, Vector v) const {
-    hn::StoreN(v, Floats(), state + row * step.hidden + column, count());
+    StoreFirst(v, state + row * step.hidden + column, count());
   }
   HWY_INLINE Vector Gate(DevicePtr gates, int gate) const {
-    return hn::LoadN(Floats(), gates.as() + GateAt(gate), count());
+    return LoadFirst(gates.as() + GateAt(gate), count());
   }
   HWY_INLINE void SetGate(DevicePtr gates, int gate, Vector v) const {
-    hn::StoreN(v, Floats(), gates.as() + GateAt(gate), count());
+    StoreFirst(v, gates.as() + GateAt(gate), count());
   }
   HWY_INLINE Vector FromState(int gate) const {
-    const Vector bias =
-        hn::LoadN(Floats(), step.state_bias.as() + gate * step.hidden + column, count());
+    const Vector bias = LoadFirst(step.state_bias.as() + gate * step.hidden + column, count());
     return step.h_before ? hn::Add(Gate(step.state_gates, gate), bias) : bias;
   }
   // Activates a gate whose two products simply add up.
@@ -63,7 +59,7 @@ struct Units {
     return value;
   }
   int64_t GateAt(int gate) const { return (row * step.num_gates() + gate) * step.hidden + column; }
-  size_t count() const { return step.hidden - column; }
+  int64_t count() const { return step.hidden - column; }
 
   const CellStep& step;
   int64_t row;

@@ -74,6 +74,13 @@ auto* OwnKernel(const ConvSpec& spec, bool may_tile) {
                                          : nullptr;
 }
 
+// Such as a step of a small recurrent layer, where oneDNN takes longer to prepare than to multiply.
+bool IsSmallProduct(const ConvSpec& spec) {
+  constexpr int64_t kMostRows = 16;
+  constexpr int64_t kMostWeights = 1 << 15;
+  return spec.is_dense() && spec.batch <= kMostRows && spec.weight_values() <= kMostWeights;
+}
+
 constexpr int OperandOf(int post_op) {
   return DNNL_ARG_ATTR_MULTIPLE_POST_OP(post_op) | DNNL_ARG_SRC_1;
 }
@@ -85,6 +92,11 @@ void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, Devi
   const bool is_float = !x.is_bfloat16();
   if (!is_float && lacks_bfloat16_) {
     ReferenceKernels::Conv(spec, x, weights, bias, y);
+    return;
+  }
+  if (is_float && IsSmallProduct(spec)) {
+    DirectConv(Correlation::Forward(WithRowsAsPositions(spec)), x.as(), weights.as(), bias.as(),
+               y.as(), scratch_, held_);
     return;
   }
   if (is_float && spec.is_dense()) {
@@ -147,6 +159,11 @@ void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr 
   const bool is_float = !dy.is_bfloat16();
   if (!is_float && lacks_bfloat16_) {
     ReferenceKernels::ConvBackwardData(spec, dy, weights, dx);
+    return;
+  }
+  if (is_float && IsSmallProduct(spec)) {
+    DirectConv(Correlation::BackwardData(WithRowsAsPositions(spec)), dy.as(), weights.as(), nullptr,
+               dx.as(), scratch_, held_);
     return;
   }
   if (is_float && spec.is_dense()) {

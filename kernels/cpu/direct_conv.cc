@@ -50,8 +50,9 @@ void PackWeights(const Correlation& conv, const float* weights, int64_t width, f
   const ConvSpec& spec = conv.spec;
   for (int64_t tap = 0; tap < Volume(spec.window.kernel); ++tap) {
     for (int64_t in = 0; in < spec.in_channels; ++in, to += width) {
-      for (int64_t out = 0; out < width; ++out)
-        to[out] = out < spec.out_channels ? weights[conv.WeightAt(out, in, tap)] : 0;
+      const float* first = weights + conv.WeightAt(0, in, tap);
+      for (int64_t out = 0; out < spec.out_channels; ++out) to[out] = first[out * conv.out_stride];
+      std::fill(to + spec.out_channels, to + width, 0.0F);
     }
   }
 }

@@ -2,8 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,21 +22,28 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _is_ready(value: Array) -> bool:
-    return type(value) is np.ndarray and value.dtype is _FLOAT32 and value.flags.carray
+def _are_ready(values: Sequence[Array]) -> bool:
+    """Lists have thousands of arrays, so this runs no Python code for each."""
+    return (
+        set(map(type, values)) == {np.ndarray}
+        and set(map(attrgetter("dtype"), values)) == {_FLOAT32}
+        and all(map(attrgetter("flags.carray"), values))
+    )
 
 
-def address(array: NDArray[Any]) -> int:
-    """Lists have thousands of arrays, and the first way is quicker. It refuses those that may only be read."""
+def addresses(arrays: Sequence[NDArray[Any]]) -> list[int]:
+    """The first way is quicker. It refuses arrays that may only be read."""
     try:
-        return ctypes.addressof(_NO_BYTES.from_buffer(array))
+        return list(map(ctypes.addressof, map(_NO_BYTES.from_buffer, arrays)))
     except TypeError:
-        return array.ctypes.data
+        return [array.ctypes.data for array in arrays]
+
+
+def all_to_read(values: Sequence[Array]) -> list[NDArray[np.float32]]:
+    return list(values if _are_ready(values) else map(to_read, values))
 
 
 def to_read(value: Array) -> NDArray[np.float32]:
-    if _is_ready(value):
-        return value
     if is_tensor(value):
         if value.is_sparse or value.is_complex():
             raise UsageError("a tensor must be dense and real; push a table's rows with row_ids=")
@@ -61,9 +69,9 @@ class Output:
     deliveries: list[Callable[[], object]] = field(default_factory=list)
 
 
-def to_write(outs: Iterable[Array]) -> Output:
+def to_write(outs: Sequence[Array]) -> Output:
     output = Output()
-    output.arrays = [out if _is_ready(out) else _stand_in(out, output.deliveries) for out in outs]
+    output.arrays = list(outs) if _are_ready(outs) else [_stand_in(out, output.deliveries) for out in outs]
     return output
 
 

@@ -1,10 +1,12 @@
 """Push and pull, as MXNet's kvstore has them. docs/api.md is the reference."""
 
-import array
+import contextlib
 import ctypes
+import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,9 +57,9 @@ def _listed(keys: Keys, each: Any) -> Sequence[Any]:
     return each
 
 
-def _words(numbers: Iterable[int]) -> bytes:
+def _words(numbers: list[int]) -> bytes:
     """A C array of pointers or sizes."""
-    return array.array("q", numbers).tobytes()
+    return struct.pack(f"{len(numbers)}q", *numbers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,7 @@ class _Declared:
     name: bytes
     name_address: int
     shape: tuple[int, ...]
+    size: int
 
 
 class Handle:
@@ -222,13 +225,19 @@ class KVStore:
 
     def _declare(self, key: Key, shape: tuple[int, ...]) -> None:
         name = _name(key)
-        self._declared[str(key)] = _Declared(name, np.frombuffer(name, np.uint8).ctypes.data, shape)
+        self._declared[str(key)] = _Declared(name, np.frombuffer(name, np.uint8).ctypes.data, shape, math.prod(shape))
 
     def _find(self, key: Key) -> _Declared:
         found = self._declared.get(str(key)) if isinstance(key, _KEY_TYPES) else None
         if found is None:
             raise UsageError(f"the key {_name(key).decode()!r} has not been initialised")
         return found
+
+    def _find_all(self, keys: Sequence[Key]) -> list[_Declared]:
+        if set(map(type, keys)) <= {str, int}:
+            with contextlib.suppress(KeyError):
+                return [self._declared[str(key)] for key in keys]
+        return list(map(self._find, keys))
 
     def _new(self, key: Any) -> Array:
         if isinstance(key, list | tuple):
@@ -239,21 +248,22 @@ class KVStore:
         self, keys: Keys, values: Sequence[Array] | None, outs: Sequence[Array] | None, priority: int
     ) -> Handle:
         """Pushes `values` and pulls into `outs`, in one call for all keys."""
-        read = None if values is None else list(map(_arrays.to_read, values))
+        read = None if values is None else _arrays.all_to_read(values)
         output = None if outs is None else _arrays.to_write(outs)
-        declared = list(map(self._find, _listed(keys, keys)))
+        declared = self._find_all(_listed(keys, keys))
+        shapes = [key.shape for key in declared]
 
         def addresses(arrays: list[NDArray[np.float32]]) -> bytes:
-            for key, each in zip(declared, arrays, strict=True):
-                if each.shape != key.shape:
-                    name = key.name.decode()
-                    raise UsageError(f"the key {name!r} has the shape {key.shape}, but the array has {each.shape}")
-            return _words(map(_arrays.address, arrays))
+            if [each.shape for each in arrays] != shapes:
+                key, each = next(pair for pair in zip(declared, arrays, strict=True) if pair[0].shape != pair[1].shape)
+                name = key.name.decode()
+                raise UsageError(f"the key {name!r} has the shape {key.shape}, but the array has {each.shape}")
+            return _words(_arrays.addresses(arrays))
 
         sources = None if read is None else addresses(read)
         targets = None if output is None else addresses(output.arrays)
         names = _words([key.name_address for key in declared])
-        counts = _words([each.size for each in (read or [] if output is None else output.arrays)])
+        counts = _words([key.size for key in declared])
         number = self._start(_pushpull_list, output, len(declared), names, sources, targets, counts, priority)
         return Handle(self, [number])
 
