@@ -81,10 +81,6 @@ bool IsSmallProduct(const ConvSpec& spec) {
   return spec.is_dense() && spec.batch <= kMostRows && spec.weight_values() <= kMostWeights;
 }
 
-constexpr int OperandOf(int post_op) {
-  return DNNL_ARG_ATTR_MULTIPLE_POST_OP(post_op) | DNNL_ARG_SRC_1;
-}
-
 }  // namespace
 
 void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, DevicePtr bias,
@@ -118,7 +114,8 @@ void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, Devi
       {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, weights}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, y}});
 }
 
-// oneDNN finishes each block of results while it is in registers.
+// The BatchNorm goes into the weights and the bias. oneDNN does the rest to each block of results
+// while it is in registers.
 void CpuKernels::NormalizedConv(const ConvSpec& spec, DevicePtr x, DevicePtr weights,
                                 DevicePtr bias, const Normalization& norm) {
   if (x.is_bfloat16() || spec.is_dense() || OwnKernel(spec, MayTileForward(spec)) != nullptr) {
@@ -128,30 +125,28 @@ void CpuKernels::NormalizedConv(const ConvSpec& spec, DevicePtr x, DevicePtr wei
   float* offsets = scratch_.Floats(2 * norm.channels);
   float* factors = offsets + norm.channels;
   for (int64_t c = 0; c < norm.channels; ++c) {
-    offsets[c] = (bias ? bias.as()[c] : 0) - norm.mean.as()[c];
-    factors[c] = static_cast<float>(norm.scale.as()[c] /
-                                    std::sqrt(double{norm.variance.as()[c]} + norm.epsilon));
+    const double factor =
+        norm.scale.as()[c] / std::sqrt(double{norm.variance.as()[c]} + norm.epsilon);
+    const double offset = (bias ? double{bias.as()[c]} : 0) - norm.mean.as()[c];
+    factors[c] = static_cast<float>(factor);
+    offsets[c] = static_cast<float>(offset * factor + norm.shift.as()[c]);
   }
   const auto make = [&]() -> OneDnn::Recipe {
     const ConvDescriptions conv(spec, /*has_bias=*/true, /*is_bfloat16=*/false);
-    const memory::desc by_channel =
-        ChannelsLast(1, norm.channels, memory::dims(conv.window.output.size(), 1));
     dnnl::post_ops afterwards;
-    afterwards.append_binary(dnnl::algorithm::binary_mul, by_channel);
-    afterwards.append_binary(dnnl::algorithm::binary_add, by_channel);
     if (norm.addend) afterwards.append_binary(dnnl::algorithm::binary_add, conv.y);
     // With a slope of exactly 0, oneDNN would turn a NaN into 0.
     if (norm.rectifies) afterwards.append_eltwise(dnnl::algorithm::eltwise_relu, FLT_MIN, 0);
-    return {conv.Forward(onednn_, afterwards), DNNL_ARG_WEIGHTS, conv.plain_weights};
+    return {conv.Forward(onednn_, afterwards), DNNL_ARG_WEIGHTS, conv.plain_weights,
+            /*scaled_axes=*/spec.groups > 1 ? 0b11 : 0b1};
   };
   onednn_.Run(KeyOf("normalized conv", spec, !norm.addend, norm.rectifies), make,
               {{DNNL_ARG_SRC, x},
                {DNNL_ARG_WEIGHTS, weights},
                {DNNL_ARG_BIAS, DevicePtr(offsets)},
-               {OperandOf(0), DevicePtr(factors)},
-               {OperandOf(1), norm.shift},
-               {OperandOf(2), norm.addend},
-               {DNNL_ARG_DST, norm.x}});
+               {DNNL_ARG_ATTR_MULTIPLE_POST_OP(0) | DNNL_ARG_SRC_1, norm.addend},
+               {DNNL_ARG_DST, norm.x},
+               {OneDnn::kFactors, DevicePtr(factors)}});
 }
 
 void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr weights,

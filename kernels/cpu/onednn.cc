@@ -25,12 +25,23 @@ OneDnn::Prepared OneDnn::Prepare(const Recipe& recipe,
   };
   for (const auto& [id, data] : arguments) {
     if (!data) continue;
-    memory argument = add(id);
-    if (id == recipe.weights_id && argument.get_desc() != recipe.plain_weights) {
+    memory argument;
+    if (id == kFactors) {
+      const memory::dims sizes = recipe.plain_weights.get_dims();
+      const int64_t count = sizes[0] * (recipe.scaled_axes == 1 ? 1 : sizes[1]);
+      argument = prepared.factors = memory(RowMajor({count}), engine_, DNNL_MEMORY_NONE);
+    } else {
+      argument = add(id);
+    }
+    if (id == recipe.weights_id &&
+        (argument.get_desc() != recipe.plain_weights || recipe.scaled_axes != 0)) {
       prepared.chosen_weights = argument;
       argument = prepared.plain_weights = memory(recipe.plain_weights, engine_, DNNL_MEMORY_NONE);
-      prepared.reorder = id == DNNL_ARG_WEIGHTS ? dnnl::reorder(argument, prepared.chosen_weights)
-                                                : dnnl::reorder(prepared.chosen_weights, argument);
+      dnnl::primitive_attr scaling;
+      if (recipe.scaled_axes != 0) scaling.set_scales_mask(DNNL_ARG_SRC, recipe.scaled_axes);
+      prepared.reorder = id == DNNL_ARG_WEIGHTS
+                             ? dnnl::reorder(argument, prepared.chosen_weights, scaling)
+                             : dnnl::reorder(prepared.chosen_weights, argument);
     }
     prepared.memories.push_back(argument);
     prepared.is_bfloat16.push_back(argument.get_desc().get_data_type() == memory::data_type::bf16);
@@ -44,7 +55,10 @@ void OneDnn::PlaceWeights(const std::string& key, Prepared& prepared) {
   const size_t bytes = chosen.get_desc().get_size();
   const auto reorder = [&](void* to) {
     chosen.set_data_handle(to);
-    prepared.reorder.execute(stream_, prepared.plain_weights, chosen);
+    std::unordered_map<int, memory> arguments = {{DNNL_ARG_FROM, prepared.plain_weights},
+                                                 {DNNL_ARG_TO, chosen}};
+    if (prepared.factors) arguments[kFactors] = prepared.factors;
+    prepared.reorder.execute(stream_, arguments);
   };
   if (prepared.weights_id != DNNL_ARG_WEIGHTS) {
     chosen.set_data_handle(weights_.Get(bytes));

@@ -29,7 +29,11 @@ class OneDnn {
     dnnl::primitive_desc description;
     int weights_id = 0;
     dnnl::memory::desc plain_weights;
+    int scaled_axes = 0;  // If not 0, the mask of the weights' axes along which kFactors run.
   };
+
+  // The id of a last argument, by which the weights are multiplied as they are reordered.
+  static constexpr int kFactors = DNNL_ARG_ATTR_SCALES | DNNL_ARG_SRC;
 
   // `held` must outlive it.
   explicit OneDnn(HeldWeights& held) : held_(held) {}
@@ -58,6 +62,7 @@ class OneDnn {
     dnnl::reorder reorder;  // Empty if the plain layout will do.
     dnnl::memory plain_weights;
     dnnl::memory chosen_weights;
+    dnnl::memory factors;  // Or empty.
   };
 
   Prepared Prepare(const Recipe& recipe, std::initializer_list<Argument> arguments) const;
