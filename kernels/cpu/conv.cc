@@ -87,6 +87,7 @@ void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, Devi
                       DevicePtr y) {
   const bool is_float = !x.is_bfloat16();
   if (!is_float && lacks_bfloat16_) {
+    const auto pause = held_.Pause();
     ReferenceKernels::Conv(spec, x, weights, bias, y);
     return;
   }
@@ -153,6 +154,7 @@ void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr 
                                   DevicePtr dx) {
   const bool is_float = !dy.is_bfloat16();
   if (!is_float && lacks_bfloat16_) {
+    const auto pause = held_.Pause();
     ReferenceKernels::ConvBackwardData(spec, dy, weights, dx);
     return;
   }

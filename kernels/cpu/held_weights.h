@@ -3,6 +3,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "kernels/cpu/scratch.h"
@@ -17,6 +18,11 @@ namespace lockstep {
 class HeldWeights {
  public:
   void Hold(bool is_on) { hold_ = is_on ? ++holds_ : 0; }
+
+  // Nothing is kept or found while the result lives. It is for calls on passing copies of weights.
+  [[nodiscard]] auto Pause() {
+    return absl::Cleanup([this, hold = std::exchange(hold_, 0)] { hold_ = hold; });
+  }
 
   // The `weights` as `reorder` writes them, or null if the caller is to reorder them by itself.
   // `order` must determine `bytes` and what `reorder` does.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "base/random.h"
 #include "kernels/cpu/direct_conv.h"
@@ -128,11 +129,13 @@ TEST(OwnConv, WideOnesWithStridesOrOneTapMatchTheReference) {
   CheckConv({2, 35, 32, 1, {{1, 2, 3}, kOnes, {1, 2, 2}, {0, 1, 1}}});  // As large as its output.
 }
 
-// For Winograd's method with one block and with several, the direct kernel, and oneDNN.
-const std::array<ConvSpec, 7> kOneOfEachKind = {
+// For Winograd's method with one block and with several, the direct kernel, a small product, and
+// oneDNN.
+const std::array<ConvSpec, 8> kOneOfEachKind = {
     {{2, 64, 64, 1, {{1, 12, 12}, {1, 3, 3}, kOnes, {0, 1, 1}}},
      {4, 32, 35, 1, {{1, 20, 20}, {1, 3, 3}, kOnes, {0, 1, 1}}},
      {3, 3, 19, 1, {{1, 9, 8}, {1, 3, 3}}},
+     {5, 37, 37},
      {2, 35, 35, 1, {{1, 9, 8}}},
      {2, 17, 41, 1, {{1, 9, 8}, {1, 3, 3}, {1, 2, 2}, {0, 1, 1}}},
      {2, 24, 24, 24, {{1, 9, 8}, {1, 3, 3}, kOnes, {0, 1, 1}}},
@@ -209,6 +212,13 @@ TEST(NormalizedConv, MatchesTheReferenceAndKeepsANan) {
   }
 }
 
+TEST(OwnConv, SmallProductsMatchTheReference) {
+  for (const int64_t rows : {1, 4, 8, 16}) {
+    for (const auto& [in, out] : {std::pair(1, 160), {40, 1}, {33, 17}, {3, 5}})
+      CheckConv({rows, in, out});
+  }
+}
+
 std::vector<Bfloat16> Halves(const Array& values) {
   std::vector<Bfloat16> halves(values.size());
   std::ranges::transform(values, halves.begin(), Bfloat16::Of);
@@ -250,6 +260,35 @@ TEST(Bfloat16, RoundsToTheNearestAndFromATieToEvenAndKeepsANan) {
 }
 
 // Activations may be off by one rounding. The weights' gradient is never rounded.
+// Their emulation widens each layer's weights into memory that the next layer gets again.
+TEST(Bfloat16, LayersOfOneShapeDoNotShareHeldWeights) {
+  OnEveryTarget([](Kernels& kernels) {
+    for (const ConvSpec& spec : kOneOfEachKind) {
+      std::vector<Bfloat16> x = Halves(Normals(spec.input_values(), 1));
+      std::vector<Bfloat16> y(spec.output_values());
+      std::vector<Bfloat16> dx(x.size());
+      std::vector<Array> layers;
+      for (uint64_t seed = 0; seed < 6; ++seed)
+        layers.push_back(Normals(spec.weight_values(), seed));
+      const auto run = [&] {
+        Array sums;
+        sums.reserve(2 * layers.size());
+        for (Array& weights : layers) {
+          kernels.Conv(spec, At(x), At(weights), {}, At(y));
+          kernels.ConvBackwardData(spec, At(y), At(weights), At(dx));
+          sums.push_back(std::accumulate(y.begin(), y.end(), 0.0F));
+          sums.push_back(std::accumulate(dx.begin(), dx.end(), 0.0F));
+        }
+        return sums;
+      };
+      const Array expected = run();
+      kernels.HoldWeights(true);
+      EXPECT_EQ(run(), expected) << spec.in_channels;
+      kernels.HoldWeights(false);
+    }
+  });
+}
+
 TEST(Bfloat16, ConvolutionsSumInFloat) {
   for (const ConvSpec& spec :
        {ConvSpec{2, 3, 20, 1, {{1, 17, 15}, {1, 7, 7}, {1, 2, 2}, {0, 3, 3}}},
