@@ -69,6 +69,7 @@ absl::StatusOr<int> FindColumn(const CsvTable& table, std::string_view wanted,
                     ", but its header is not UTF-8 and probably Windows-1252; save it as \"CSV "
                     "UTF-8\", or give the column's number");
   return BadInput(table.path, " has no column ", Quoted(wanted), " among its ", count,
+                  table.has_header() ? "" : ", and no header, which needs a name that is no number",
                   Suggestion(wanted, names));
 }
 
@@ -166,14 +167,15 @@ absl::StatusOr<Selection> Select(const CsvTable& table, const DataRequest& reque
 }
 
 // Folders or --classes may have given the classes names such as 7.
-bool HoldsClasses(const CsvTable::Column& label, const std::vector<std::string>& known) {
-  return !label.is_numeric() || std::ranges::any_of(known, [](const std::string& name) {
-    return ParseCsvNumber(name, '.').has_value();
-  });
+bool HoldsClasses(const CsvTable::Column& label, const DataRequest& request) {
+  return !label.is_numeric() || !request.job.classes().empty() ||
+         std::ranges::any_of(request.classes, [](const std::string& name) {
+           return ParseCsvNumber(name, '.').has_value();
+         });
 }
 
-absl::StatusOr<std::vector<std::string>> KnownClasses(const DataRequest& request) {
-  if (!request.classes.empty() || request.job.classes().empty()) return request.classes;
+absl::StatusOr<DataRequest> WithNamedClasses(DataRequest request) {
+  if (request.job.classes().empty()) return request;
   std::vector<std::string> classes = absl::StrSplit(request.job.classes(), ',');
   std::set<std::string_view> seen;
   for (std::string& name : classes) {
@@ -181,7 +183,10 @@ absl::StatusOr<std::vector<std::string>> KnownClasses(const DataRequest& request
     if (name.empty() || !seen.insert(name).second)
       return BadInput("--classes has ", name.empty() ? "an empty name" : Quoted(name) + " twice");
   }
-  return classes;
+  if (!request.classes.empty() && request.classes != classes)
+    return BadInput("--classes differs from those that the model was trained on; leave it out");
+  request.classes = classes;
+  return request;
 }
 
 absl::StatusOr<std::vector<std::string>> ClassesOf(const CsvTable& table, int column) {
@@ -196,6 +201,18 @@ absl::StatusOr<std::vector<std::string>> ClassesOf(const CsvTable& table, int co
                       kMaxClasses, " different words");
   }
   return std::vector(classes.begin(), classes.end());
+}
+
+std::string Found(std::string_view cell) { return cell.empty() ? "nothing" : Quoted(cell); }
+
+std::string WhyNoLabel(std::string_view cell, bool is_class, const DataRequest& request) {
+  const std::string_view classes =
+      request.job.classes().empty() ? "a class of the training data" : "one of --classes";
+  const bool is_guessed = request.training && request.job.label_column().empty();
+  return absl::StrCat(
+      "expected ", is_class ? classes : "a number", ", found ", Found(cell),
+      is_class || cell.empty() ? "" : "; if these are classes, name them all with --classes",
+      is_guessed ? "; if this column is not the label, give --label_column" : "");
 }
 
 // Writes each row's features, and then its label, as doubles.
@@ -224,14 +241,9 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
         value = NAN;
       if (!value) {
         return BadInput(table.path, " line ", rows.line_number(), ", ",
-                        table.ColumnName(columns[i]), ": expected ",
-                        !is_class                       ? "a number"
-                        : request.job.classes().empty() ? "a class of the training data"
-                                                        : "one of --classes",
-                        ", found ", cell.empty() ? "nothing" : Quoted(cell),
-                        is_label && !is_class && !cell.empty()
-                            ? "; if these are classes, name them all with --classes"
-                            : "");
+                        table.ColumnName(columns[i]), ": ",
+                        is_label ? WhyNoLabel(cell, is_class, request)
+                                 : "expected a number, found " + Found(cell));
       }
       RETURN_IF_ERROR(values.Append(BytesOf(*value)));
     }
@@ -243,15 +255,15 @@ absl::StatusOr<Bytes> Convert(const CsvTable& table, const Selection& selection,
 
 }  // namespace
 
-absl::StatusOr<Arrays> ReadCsv(const DataRequest& request) {
+absl::StatusOr<Arrays> ReadCsv(const DataRequest& given) {
+  ASSIGN_OR_RETURN(const DataRequest request, WithNamedClasses(given));
   Arrays arrays;
   ASSIGN_OR_RETURN(const CsvTable table, CsvTable::Survey(request));
   if (table.rows == 0) return arrays;
   ASSIGN_OR_RETURN(Selection selection, Select(table, request, arrays.notes));
-  ASSIGN_OR_RETURN(const std::vector<std::string> known, KnownClasses(request));
-  if (selection.label &&
-      (!request.job.classes().empty() || HoldsClasses(table.columns[*selection.label], known))) {
-    ASSIGN_OR_RETURN(selection.classes, known.empty() ? ClassesOf(table, *selection.label) : known);
+  if (selection.label && HoldsClasses(table.columns[*selection.label], request)) {
+    ASSIGN_OR_RETURN(selection.classes, request.classes.empty() ? ClassesOf(table, *selection.label)
+                                                                : request.classes);
   }
   RowLines lines;
   ASSIGN_OR_RETURN(const Bytes values, Convert(table, selection, request, lines));

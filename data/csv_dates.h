@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-// For a table that is read as a series. Adds warnings if its first column of dates repeats one, is
-// out of order, or has gaps. A series that never has a Saturday or a Sunday has no gap there.
+// For a table that is read as a series. Adds warnings if its dates repeat, are out of order, or
+// have gaps other than weekends.
 absl::Status WarnOfDates(const CsvTable& table, std::vector<std::string>& notes);
 
 }  // namespace lockstep

@@ -47,4 +47,9 @@ class CsvRows {
 // Spreadsheets' TRUE and FALSE are 1 and 0, 5% is 0.05, and (5) is -5.
 std::optional<double> ParseCsvNumber(std::string_view cell, char decimal);
 
+// With either decimal mark.
+inline bool IsCsvNumber(std::string_view cell) {
+  return ParseCsvNumber(cell, '.') || ParseCsvNumber(cell, ',');
+}
+
 }  // namespace lockstep

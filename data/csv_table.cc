@@ -6,8 +6,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "base/text.h"
+#include "data/csv_header.h"
 #include "data/csv_rows.h"
 #include "data/csv_totals.h"
 
@@ -18,11 +18,7 @@ constexpr size_t kPreviewRows = 200;
 constexpr size_t kPreviewCells = 100'000;
 constexpr size_t kFewestPreviewRows = 4;
 
-struct Row {
-  std::vector<std::string> cells;
-  int64_t line = 0;
-  int64_t numbers = 0;
-};
+using Row = CsvRow;
 
 // The start of the file, as it reads with one separator.
 struct Preview {
@@ -35,10 +31,6 @@ struct Preview {
   bool is_unreadable = false;
 };
 
-bool IsNumber(std::string_view cell) {
-  return ParseCsvNumber(cell, '.') || ParseCsvNumber(cell, ',');
-}
-
 Preview PreviewWith(const std::string& path, char separator) {
   Preview preview = {separator};
   absl::StatusOr<CsvRows> rows = CsvRows::Open(path, separator);
@@ -48,7 +40,7 @@ Preview PreviewWith(const std::string& path, char separator) {
   };
   while (rows.ok() && wants_more() && rows->Next()) {
     preview.rows.push_back(
-        {rows->cells(), rows->line_number(), std::ranges::count_if(rows->cells(), IsNumber)});
+        {rows->cells(), rows->line_number(), std::ranges::count_if(rows->cells(), IsCsvNumber)});
     cells += rows->cells().size();
   }
   preview.status = rows.ok() ? rows->status() : rows.status();
@@ -119,117 +111,6 @@ absl::StatusOr<Preview> ChooseSeparator(const std::string& path, std::string_vie
   return best;
 }
 
-// Whether its numbers are two or more years in a row.
-bool NamesYears(const Row& row) {
-  std::vector<int> years;
-  for (const std::string& cell : row.cells) {
-    if (int year = 0; absl::SimpleAtoi(cell, &year) && year >= 1900 && year <= 2100)
-      years.push_back(year);
-  }
-  const auto is_gap = [](int year, int next) { return std::abs(next - year) != 1; };
-  return years.size() >= 2 && std::ssize(years) == row.numbers &&
-         row.numbers < std::ssize(row.cells) &&
-         std::ranges::adjacent_find(years, is_gap) == years.end();
-}
-
-// A header may have numbers for names. It gives itself away by a word above a column of numbers.
-bool IsHeader(const Row& row, const Row& next) {
-  int64_t words_above_numbers = 0;
-  for (size_t i = 0; i < std::min(row.cells.size(), next.cells.size()); ++i) {
-    const std::string& cell = row.cells[i];
-    const bool is_missing_value = cell.empty() || cell[0] == '#' ||
-                                  absl::StrContains("|na|n/a|nan|null|none|inf|-inf|?|-|",
-                                                    "|" + absl::AsciiStrToLower(cell) + "|");
-    words_above_numbers += !is_missing_value && !absl::ascii_isdigit(cell[0]) && !IsNumber(cell) &&
-                                   IsNumber(next.cells[i])
-                               ? 1
-                               : 0;
-  }
-  // pandas names the columns of a bare array 0, 1, 2, ...
-  const size_t unnamed = row.cells[0].empty() ? 1 : 0;
-  bool counts_up = row.cells.size() >= 3 || (unnamed == 1 && !next.cells[0].empty());
-  for (size_t i = unnamed; i < row.cells.size(); ++i)
-    counts_up = counts_up && row.cells[i] == absl::StrCat(i - unnamed);
-  return words_above_numbers > 0 || (NamesYears(row) && !NamesYears(next)) ||
-         (counts_up && !std::ranges::all_of(next.cells, [](const std::string& cell) {
-            return cell.find_first_of(".,") == std::string::npos;
-          }));
-}
-
-// Whether `row`, between the values and a row of names, gives their units.
-bool HoldsUnits(const Row& row, const Row& above, size_t width, std::string_view label) {
-  const auto tells_apart = [width](const Row& names) {
-    std::set<std::string_view> distinct(names.cells.begin() + 1, names.cells.end());
-    return !distinct.contains("") && distinct.insert(names.cells[0]).second &&
-           distinct.size() >= width;
-  };
-  const auto is_bracketed = [](const std::string& cell) {
-    return cell.empty() || cell[0] == '(' || cell[0] == '[';
-  };
-  const auto has_label = [label](const Row& names) {
-    return std::ranges::count(names.cells, label) > 0;
-  };
-  if (has_label(row) && !has_label(above)) return false;
-  return width > 1 && above.numbers == 0 && above.line + 1 == row.line && tells_apart(above) &&
-         (!tells_apart(row) || std::ranges::all_of(row.cells, is_bracketed) ||
-          (has_label(above) && !has_label(row)));
-}
-
-// Whether most of the features that the training data had are among its cells. Small numbers, as
-// pandas has for names, may as well be values.
-bool NamesFeatures(const Row& row, const Row& next, std::span<const std::string> columns) {
-  if (columns.empty()) return false;
-  const bool next_has_fractions = std::ranges::any_of(next.cells, [](const std::string& cell) {
-    return cell.find_first_of(".,") != std::string::npos && IsNumber(cell);
-  });
-  const std::set<std::string_view> cells(row.cells.begin(), row.cells.end());
-  const std::span<const std::string> features = columns.first(columns.size() - 1);
-  const bool is_only_names =
-      std::ranges::none_of(
-          row.cells,
-          [&](const std::string& cell) { return cell.find_first_of(".,") != std::string::npos; }) &&
-      cells.size() == row.cells.size();
-  return std::ssize(features) <
-         2 * std::ranges::count_if(
-                 features,
-                 [&](const std::string& name) {
-                   return cells.contains(name) &&
-                          (name.size() > 2 || (next_has_fractions && is_only_names));
-                 });
-}
-
-// Whatever stands above the header, or above the first row of values, is a title.
-void FindStart(const Preview& preview, const DataRequest& request, CsvTable& table) {
-  const std::string_view label =
-      request.job.label_column().empty() ? kLabelField : request.job.label_column();
-  const auto& rows = preview.rows;
-  auto first = std::ranges::find_if(rows, [&](const Row& row) {
-    return row.numbers > 0 && row.cells.size() >= std::min<size_t>(2, preview.width);
-  });
-  // Rows such as "Year;2024" may stand above the header, too.
-  const auto wide_words = std::ranges::find_if(
-      rows, [&](const Row& row) { return row.numbers == 0 && row.cells.size() >= preview.width; });
-  const auto is_narrow = [&](const Row& row) { return row.cells.size() < preview.width; };
-  if (wide_words != rows.end() && wide_words > first && std::all_of(first, wide_words, is_narrow))
-    first = wide_words + 1;
-  if (first == rows.end()) return;
-  const Row* header = nullptr;
-  const bool has_words_above = first != rows.begin() && first[-1].cells.size() >= preview.width;
-  if (first - rows.begin() >= 2 && HoldsUnits(first[-1], first[-2], preview.width, label)) {
-    header = &first[-2];
-  } else if (has_words_above) {
-    header = &*(first - 1);
-  } else if (first + 1 != rows.end() &&
-             (IsHeader(*first, first[1]) || NamesFeatures(*first, first[1], request.columns))) {
-    header = &*first++;
-  }
-  table.first_line = first->line;
-  table.columns.resize(header != nullptr ? std::max(preview.width, header->cells.size())
-                                         : preview.width);
-  for (size_t i = 0; header != nullptr && i < header->cells.size(); ++i)
-    table.columns[i].name = header->cells[i];
-}
-
 void NoteCell(const std::string& cell, int64_t line, CsvTable::Column& column) {
   if (cell.empty()) return;
   const std::optional<double> with_point = ParseCsvNumber(cell, '.');
@@ -265,18 +146,20 @@ void NoteRow(const std::vector<std::string>& cells, int64_t line, CsvTable& tabl
   for (size_t i = 0; i < cells.size(); ++i) NoteCell(cells[i], line, table.columns[i]);
 }
 
-// Goes through the rows below the header. Sums are left out wherever they stand; means and lone
-// words only at the end.
+// Goes through the rows below the header. Sums are left out wherever they stand; other summaries
+// and lone words only at the end.
 absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
-  constexpr size_t kMostClosingRows = 4;
+  constexpr size_t kMostClosingRows = 8;
   using enum CsvTotals::Kind;
   ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Open(table.path, table.separator));
   CsvTotals totals(table);
   // Both parts of a split must see the same rows, and the first is read before any class is known.
   const auto is_class = [&](const std::string& name) {
-    return request.job.val_split() == 0 && std::ranges::count(request.classes, name) > 0;
+    return (request.job.val_split() == 0 || !request.job.classes().empty()) &&
+           std::ranges::count(request.classes, name) > 0;
   };
   std::vector<Row> closing;
+  bool ends_in_summary = false;  // So that a last row called Max is no person.
   Row last;
   int64_t line_only_named = 0;
   while (rows.Next()) {
@@ -290,17 +173,25 @@ absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
     if (kind != kValues && is_class(*std::ranges::find_if_not(cells, &std::string::empty)))
       kind = kValues;
     if (kind == kOnlyNamedSo && line_only_named == 0) line_only_named = line;
-    const bool is_remark = cells.size() == 1 && table.columns.size() > 1 && !IsNumber(cells[0]);
+    const bool is_remark = cells.size() == 1 && table.columns.size() > 1 && !IsCsvNumber(cells[0]);
+    ends_in_summary = ends_in_summary || kind == kSums || kind == kMeans;
     if (kind == kSums) {
       table.left_out.insert(line);
-    } else if ((kind == kMeans || is_remark) && closing.size() < kMostClosingRows) {
+    } else if ((kind == kMeans || kind == kStatistic || is_remark) &&
+               closing.size() < kMostClosingRows) {
       closing.push_back({cells, line});
     } else {
       for (const Row& row : std::exchange(closing, {})) NoteRow(row.cells, row.line, table);
       NoteRow(cells, line, table);
       last.cells = cells;
       last.line = line;
+      ends_in_summary = false;
     }
+  }
+  while (!ends_in_summary && !closing.empty() && closing[0].cells.size() > 1) {
+    NoteRow(closing[0].cells, closing[0].line, table);
+    last = std::move(closing[0]);
+    closing.erase(closing.begin());
   }
   if (totals.LastRowHoldsSums(last.cells)) {
     table.left_out.insert(last.line);
@@ -316,10 +207,9 @@ absl::Status NoteRows(const DataRequest& request, CsvTable& table) {
         "; if such a row holds values, give it another name"));
   for (const Row& row : closing) {
     table.left_out.insert(row.line);
-    table.notes.push_back(absl::StrCat("warning: line ", row.line, " of ", table.path,
-                                       " is left out, since it ",
-                                       row.cells.size() == 1 ? "has only " + Quoted(row.cells[0])
-                                                             : "is named like a row of means"));
+    table.notes.push_back(absl::StrCat(
+        "warning: line ", row.line, " of ", table.path, " is left out, since it ",
+        row.cells.size() == 1 ? "has only " + Quoted(row.cells[0]) : "is named like a summary"));
   }
   if (line_only_named != 0)
     table.notes.push_back(absl::StrCat(
@@ -349,7 +239,7 @@ absl::StatusOr<CsvTable> CsvTable::Survey(const DataRequest& request) {
   RETURN_IF_ERROR(preview.status());
   RETURN_IF_ERROR(preview->status);
   CsvTable table = {.path = path, .separator = preview->separator};
-  FindStart(*preview, request, table);
+  FindHeader(preview->rows, preview->width, request, table);
   if (table.columns.empty()) {
     if (preview->rows.size() <= 2) return table;  // At most a title and a header: an empty shard.
     return BadInput(path, " has no rows of numbers; if it is a workbook, save it as CSV");

@@ -1,9 +1,11 @@
 #include "data/csv_totals.h"
 
 #include <cmath>
+#include <functional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "data/csv_rows.h"
 
 namespace lockstep {
@@ -19,22 +21,32 @@ double HalfUnit(std::string_view cell, char decimal) {
              : 0.5 * std::pow(0.1, static_cast<double>(cell.size() - mark - 1));
 }
 
+bool IsAmong(std::string_view list, std::string_view word) {
+  return absl::StrContains(list, absl::StrCat("|", word, "|"));
+}
+
+// Such as "total", "east subtotal" or "2026 total:".
+bool NamesSums(std::string_view name) {
+  const std::vector<std::string_view> words = absl::StrSplit(name, absl::ByAnyChar(" :"));
+  return std::ranges::any_of(words,
+                             std::bind_front(IsAmong, "|total|totals|subtotal|sum|summe|gesamt|"));
+}
+
 }  // namespace
 
 CsvTotals::Kind CsvTotals::Judge(const std::vector<std::string>& cells) {
   const std::string& first =
       *std::ranges::find_if(cells, [](const std::string& cell) { return !cell.empty(); });
-  if (first.size() < 3 || !absl::ascii_isalpha(first[0])) return Kind::kValues;
-  const std::string name = "|" + absl::AsciiStrToLower(first) + "|";
-  if (!absl::StrContains("|average|mean|total|totals|total:|grand total|subtotal|sum|summe|gesamt|",
-                         name))
-    return Kind::kValues;
-  if (name == "|average|" || name == "|mean|")
+  if (first.size() < 3 || std::ranges::none_of(first, absl::ascii_isalpha)) return Kind::kValues;
+  const std::string name = absl::AsciiStrToLower(first);
+  if (name == "average" || name == "mean")
     return names_of_means_.insert(name).second ? Kind::kMeans : Kind::kValues;
+  if (IsAmong("|max|min|maximum|minimum|median|count|std|stdev|", name)) return Kind::kStatistic;
+  if (name != "all" && !NamesSums(name)) return Kind::kValues;
   if (!Fits(cells, at_last_sums_) &&
       !Fits(cells, std::vector<CsvTable::Column>(table_.columns.size()))) {
     has_namesake_ = true;
-    return Kind::kOnlyNamedSo;
+    return name == "all" ? Kind::kValues : Kind::kOnlyNamedSo;
   }
   at_last_sums_ = table_.columns;
   return Kind::kSums;
@@ -46,7 +58,7 @@ bool CsvTotals::Fits(const std::vector<std::string>& cells,
   int64_t means = 0;  // A row of sums may have the mean of a price, or repeat the year.
   int64_t others = 0;
   for (size_t i = 0; i < cells.size(); ++i) {
-    if (!ParseCsvNumber(cells[i], '.') && !ParseCsvNumber(cells[i], ',')) continue;
+    if (!IsCsvNumber(cells[i])) continue;
     const CsvTable::Column& column = table_.columns[i];
     const auto count = static_cast<double>(column.numbers - start[i].numbers);
     const auto is_near = [&](char decimal, double wanted) {

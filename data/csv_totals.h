@@ -12,8 +12,8 @@ namespace lockstep {
 // alone is not enough, since a firm may be called Total and a class "average".
 class CsvTotals {
  public:
-  // Only the first row with a name such as Average is kMeans.
-  enum class Kind : uint8_t { kValues, kSums, kMeans, kOnlyNamedSo };
+  // Only the first row with a name such as Average is kMeans. kStatistic is such as Max.
+  enum class Kind : uint8_t { kValues, kSums, kMeans, kStatistic, kOnlyNamedSo };
 
   // `table` must outlive it, and be told of every row of values before the next row is judged.
   explicit CsvTotals(const CsvTable& table) : table_(table), at_last_sums_(table.columns.size()) {}

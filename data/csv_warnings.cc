@@ -18,7 +18,7 @@ bool HoldsNumberedDays(const CsvTable& table, const CsvTable::Column& column) {
 bool HoldsAmounts(const CsvTable::Column& column) {
   const std::string bare = absl::StrReplaceAll(
       column.first_cell, {{"$", ""}, {"€", ""}, {"£", ""}, {"¥", ""}, {" ", ""}});
-  return !column.is_numeric() && (ParseCsvNumber(bare, '.') || ParseCsvNumber(bare, ',')) &&
+  return !column.is_numeric() && IsCsvNumber(bare) &&
          column.first_cell.find_first_not_of("0123456789 .,-") != std::string::npos;
 }
 

@@ -92,8 +92,8 @@ std::string_view HintOnLabels(const Dataset& dataset, int field, int64_t limit, 
         std::ranges::max(values) > static_cast<double>(limit) || found != std::trunc(found))
       return "";
   }
-  return "; these labels seem to count from 1, so subtract 1 from each, or give the model one more "
-         "class";
+  return "; these labels seem to count from 1, so subtract 1 from each, give the model one more "
+         "class, or for a CSV list them in --classes";
 }
 
 }  // namespace

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "absl/crc/crc32c.h"
 #include "absl/strings/str_join.h"
+#include "base/bytes.h"
 #include "base/text.h"
 #include "job/job.h"
 #include "scheduler/shard_fields.h"
@@ -53,6 +55,17 @@ std::string FirstDifference(const TensorSpecs& a, const TensorSpecs& b, bool wit
   return one == first.end() || other == second.end() ? "" : absl::StrCat(*one, " against ", *other);
 }
 
+// The weights mean what they do only with the scaling that --standardize has measured.
+uint32_t FingerprintWithScaling(const Ready& model) {
+  absl::crc32c_t checksum{model.model_fingerprint()};
+  for (const proto::Field& field : model.fields()) {
+    for (const auto* values : {&field.mean(), &field.deviation()}) {
+      for (const double value : *values) checksum = absl::ExtendCrc32c(checksum, BytesOf(value));
+    }
+  }
+  return static_cast<uint32_t>(checksum);
+}
+
 }  // namespace
 
 std::vector<int64_t> Workload::ShardSizes(const proto::Job& job, bool of_validation) const {
@@ -72,7 +85,7 @@ proto::Manifest Workload::Describe(const proto::Job& job, const proto::Cursor& c
   *manifest.mutable_tallies() = tallies;
   *manifest.mutable_job() = job;
   *manifest.mutable_tensors() = layout.tensors();
-  manifest.set_model_fingerprint(model.model_fingerprint());
+  manifest.set_model_fingerprint(FingerprintWithScaling(model));
   manifest.mutable_shards()->Assign(shards.begin(), shards.end());
   return manifest;
 }
@@ -150,7 +163,8 @@ absl::Status Workload::CheckWorker(const proto::Job& job, const Member& worker) 
 absl::Status Workload::CheckResumes(const proto::Job& job, const proto::Manifest& manifest) const {
   const std::string difference =
       FirstDifference(model.tensors(), manifest.tensors(), /*with_metrics=*/false);
-  if (!difference.empty() || manifest.model_fingerprint() != model.model_fingerprint())
+  const bool is_same = manifest.model_fingerprint() == FingerprintWithScaling(model);
+  if (!difference.empty() || (!is_same && !job.standardize()))
     return BadInput("cannot resume: the model ", model.model_name(),
                     " differs from the checkpoint's: ",
                     difference.empty() ? "it has the same tensors, but other layers or another loss"
@@ -166,7 +180,10 @@ absl::Status Workload::CheckResumes(const proto::Job& job, const proto::Manifest
                     shards[i].train_samples(), " samples, but the checkpoint's had ", before,
                     before == shards[i].train_samples() ? " other ones" : "");
   }
-  return absl::OkStatus();
+  if (is_same) return absl::OkStatus();
+  return BadInput("cannot resume: either --standardize finds another mean or deviation in ",
+                  job.data_train(), " than the checkpoint had, or the model ", model.model_name(),
+                  " has other layers or another loss");
 }
 
 }  // namespace lockstep

@@ -136,12 +136,16 @@ void CpuKernels::NormalizedConv(const ConvSpec& spec, DevicePtr x, DevicePtr wei
     const ConvDescriptions conv(spec, /*has_bias=*/true, /*is_bfloat16=*/false);
     dnnl::post_ops afterwards;
     if (norm.addend) afterwards.append_binary(dnnl::algorithm::binary_add, conv.y);
-    // With a slope of exactly 0, oneDNN would turn a NaN into 0.
-    if (norm.rectifies) afterwards.append_eltwise(dnnl::algorithm::eltwise_relu, FLT_MIN, 0);
+    // With a slope of exactly 0, oneDNN would turn a NaN into 0. These two underflow to it.
+    for (const float slope : {FLT_MIN, -FLT_MIN}) {
+      if (norm.rectifies) afterwards.append_eltwise(dnnl::algorithm::eltwise_relu, slope, 0);
+    }
     return {conv.Forward(onednn_, afterwards), DNNL_ARG_WEIGHTS, conv.plain_weights,
             /*scaled_axes=*/spec.groups > 1 ? 0b11 : 0b1};
   };
-  onednn_.Run(KeyOf("normalized conv", spec, !norm.addend, norm.rectifies), make,
+  // The reordered weights depend on which BatchNorm it is.
+  onednn_.Run(KeyOf("normalized conv", spec, !norm.addend, norm.rectifies, norm.variance.as()),
+              make,
               {{DNNL_ARG_SRC, x},
                {DNNL_ARG_WEIGHTS, weights},
                {DNNL_ARG_BIAS, DevicePtr(offsets)},

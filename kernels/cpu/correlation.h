@@ -40,9 +40,8 @@ struct Correlation {
 
   // For HeldWeights: tells this from any other way to read the same weights.
   std::string Order(std::string_view kernel) const {
-    ConvSpec one = spec;
-    one.batch = 1;
-    return absl::StrCat(kernel, BytesOf(one), BytesOf(is_flipped));
+    return absl::StrCat(kernel, BytesOf(spec.in_channels), BytesOf(spec.out_channels),
+                        BytesOf(spec.window.kernel), BytesOf(is_flipped));
   }
 
   ConvSpec spec;

@@ -1,3 +1,5 @@
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "data/dataset.h"
 #include "tests/support/fixtures.h"
 #include "tests/support/status.h"
@@ -23,6 +25,21 @@ absl::StatusOr<Rows> Read(std::string_view text, std::string_view flags = "") {
     }
   }
   return rows;
+}
+
+std::string NotesOn(std::string_view text, std::string_view flags = "") {
+  const auto dataset = Must(OpenDataset({.path = WriteTemporary("t.csv", text),
+                                         .training = true,
+                                         .wanted = {{"data"}, {"label"}},
+                                         .job = JobOf(flags)}));
+  return absl::StrJoin(dataset->notes, "\n");
+}
+
+// `dates` has bars between the rows.
+std::string NotesOnSeries(std::string_view names, std::string_view dates) {
+  return NotesOn(
+      absl::StrCat(names, ",y\n", absl::StrJoin(absl::StrSplit(dates, '|'), ",0.5\n"), ",0.5\n"),
+      "--window=1");
 }
 
 TEST(Csv, AFileAsSpreadsheetsSaveItGivesTheSameNumbers) {
@@ -59,6 +76,58 @@ TEST(Csv, ARowOfUnitsBelowTheHeaderIsNotTakenForIt) {
   }
   EXPECT_EQ(Must(Read("y,a\n(EUR),(kg)\n7,2\n", "--label_column=(EUR)")), (Rows{{2, 7}}));
   EXPECT_EQ(Must(Read("out,in,in\ny,a,b\n7,1.5,2\n", "--label_column=y")), (Rows{{1.5, 2, 7}}));
+}
+
+TEST(Csv, TwoRowsOfWordsAreToldApartOrWarnedOf) {
+  using ::testing::HasSubstr;
+  const std::string units = NotesOn("length,width,price\ncm,mm,EUR\n1,2,3\n");
+  EXPECT_THAT(units, HasSubstr("the label is column 'price'"));
+  EXPECT_THAT(units, ::testing::Not(HasSubstr("warning")));
+  EXPECT_THAT(NotesOn("Report,Sales\nx,y\n1,2\n"), HasSubstr("the second is taken for the header"));
+  EXPECT_EQ(Must(Read("a,b,y\nfoo,bar,baz\n1,2,3\n", "--feature_columns=b,a")), (Rows{{2, 1, 3}}));
+}
+
+TEST(Csv, TheFirstRowOfValuesIsNeverTakenForAHeaderOrATitle) {
+  for (const char* row : {"ann,,", "ann,n/a,n/a", "NA,NA,NA", "ann,,\nbob,,"}) {
+    EXPECT_THAT(Read(absl::StrCat("name,a,y\n", row, "\ncat,3,4\ndan,5,6\n")),
+                IsBadInput("line 2, column 'a': expected a number"));
+  }
+  EXPECT_THAT(Read("2024-01-01,\n2024-01-02,3,4\n"), IsBadInput("line 1, column 1"));
+  EXPECT_THAT(Read("NA,NA\n3,4\n5,6\n"), IsBadInput("line 1, column 0"));
+  EXPECT_EQ(Must(Read("7,8,many\n5,6,1\n", "--classes=1,many")), (Rows{{7, 8, 1}, {5, 6, 0}}));
+  EXPECT_EQ(Must(Read("2021,2022,2023\n5,6,1\n", "--label_column=2021")), (Rows{{6, 1, 5}}));
+  EXPECT_EQ(Must(Read("2021,2022,2023\n2022,2023,2021\n")).size(), 2);
+}
+
+TEST(Csv, DatesInAnyFormAreCheckedForOrderAndGaps) {
+  // Each has three even steps, and a date after a gap.
+  for (const auto& [names, dates, later] : std::vector<std::array<std::string, 3>>{
+           {"when", "10/2022|11/2022|12/2022|01/2023", "03/2023"},
+           {"when", "2019-Q3|2019-Q4|2020-Q1|2020-Q2", "2020-Q4"},
+           {"when", "29-SEP-24|30-SEP-24|01-OCT-24|02-OCT-24", "12-OCT-24"},
+           {"when", "1/5/24 11:00AM|1/5/24 12:00PM|1/5/24 1:00PM|1/5/24 2:00PM", "1/5/24 4:00PM"},
+           {"when",
+            "2024-10-27T02:30:00.5+02:00|2024-10-27T02:45:00.5+02:00|2024-10-27T02:00:00.5+01:00|"
+            "2024-10-27T02:15:00.5+01:00",
+            "2024-10-27T02:15:00Z"},
+           {"date", "45300|45301|45302|45303", "45310"},
+           {"year", "2016|2017|2018|2019", "2021"},
+           {"year,month", "2019,11|2019,12|2020,1|2020,2", "2020,4"},
+           {"quarter,year", "3,2019|4,2019|1,2020|2,2020", "4,2020"},
+           {"date,time", "2023-01-31,22:00|2023-01-31,23:00|2023-02-01,00:00|2023-02-01,01:00",
+            "2023-02-01,03:00"},
+           {"date,hour", "31.1.2023,23|31.1.2023,24|1.2.2023,1|1.2.2023,2", "1.2.2023,4"},
+           {"site,when",
+            "Junction 1,2024-01-01|Junction 1,2024-01-02|Junction 1,2024-01-03|Junction "
+            "1,2024-01-04",
+            "Junction 1,2024-01-14"},
+           {"when", "2024-01-03|2024-01-04|2024-01-05|2024-01-06|2024-01-08|2024-01-09",
+            "2024-01-11"}}) {
+    SCOPED_TRACE(dates);
+    EXPECT_THAT(NotesOnSeries(names, dates), ::testing::Not(::testing::HasSubstr("but --window")));
+    EXPECT_THAT(NotesOnSeries(names, dates + "|" + later), ::testing::HasSubstr("jumps from"));
+    EXPECT_THAT(NotesOnSeries(names, later + "|" + dates), ::testing::HasSubstr(" back to "));
+  }
 }
 
 TEST(Csv, DoubtGetsAMessageAndAFlagSettlesIt) {

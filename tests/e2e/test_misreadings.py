@@ -88,6 +88,10 @@ def test_numbers_in_another_unit_or_with_another_decimal_mark(launch):
     [
         ("a,1,10|b,2,20|Subtotal,3,30|c,4,40|d,5,50|Subtotal,9,90|Total,12,120", [1, 2, 4, 5]),
         ("a,1,10|b,2,20|Total,3,15|Average,1.5,15||Source: accounting", [1, 2]),
+        ("x,1,5|y,3,11|East Total,4,16|z,5,7|w,2,6|West Total,7,13|Grand Total,11,29", [1, 3, 5, 2]),
+        ("a,1,10|b,2,20|2026 total,3,30|c,4,40|All,7,70", [1, 2, 4]),
+        ("a,1,10|b,3,30|Total,4,40|Average,2,20|Max,3,30", [1, 3]),
+        ("Ann,1,10|Bob,3,30|Max,2,20|Source: a survey", [1, 3, 2]),
         ("BP,1,10|Shell,2,20|Total,7,50", [1, 2, 7]),
         ("Shell,2020,5|Total,2020,9|Shell,2021,6|Total,2021,4", [2020, 2020, 2021, 2021]),
         ("BP,0,1|Shell,0,2|Total,0,9", [0, 0, 0]),
@@ -138,6 +142,14 @@ def test_dates_that_would_spoil_a_series(launch, dates, warning):
     assert warning in log if warning else "but --window" not in log
 
 
+def test_data_whose_scaling_has_changed_is_not_resumed(launch):
+    rows = "x,y\n" + "".join(f"{i},{i % 7}\n" for i in range(200))
+    job = train(launch, REGRESSION, rows, "--standardize")
+    launch.resume(job, "--num_epochs=2").finish()
+    (launch.folder / "t.csv").write_text(rows.replace("\n101,", "\n9999,"))
+    assert "finds another mean or deviation" in launch.resume(job, "--num_epochs=3").finish(2).last_line
+
+
 def test_a_row_that_is_taken_for_totals_is_warned_of(launch):
     log = train(launch, REGRESSION, "firm,x,y\nBP,1,10\nShell,2,20\nTotal,3,30\nEni,5,50\n").log
     assert "warning: line 4 of t.csv is left out, since it seems to hold totals" in log
@@ -151,7 +163,7 @@ def test_classes_that_mix_numbers_and_words_can_be_named(launch):
     job = train(launch, CLASSIFIER, table, "--classes=3+, 2, 1", "--lr=2", "--num_epochs=10", "--val_split=0.25")
     run(launch, "predict", job.out, "--data=t.csv", "--out=p.csv")
     rows = (launch.folder / "p.csv").read_text().splitlines()[1:4]
-    assert [row.split(",")[1] for row in rows] == ["3+", "1", "2"]
+    assert [row.split(",")[1] for row in rows] == ["'3+", "1", "2"]
     (launch.folder / "v.csv").write_text("a,b,c,rooms\n0,0,1,2\n0,1,0,1\n")
     assert json.loads(run(launch, "eval", job.out, "--data_val=v.csv").last_line)["val_accuracy"] == 1
     (launch.folder / "v.csv").write_text("a,b,c,rooms\n0,0,1,0\n0,1,0,1\n")

@@ -88,7 +88,7 @@ std::vector<Subcommand> Subcommands() {
                       "pad_size",     "random_crop",  "random_resized_crop",
                       "skip_damaged", "label_column", "feature_columns",
                       "window",       "window_label", "csv_separator",
-                      "csv_decimal"};
+                      "csv_decimal",  "classes"};
   const Names running = {"init_from", "batch_size", "global_batch_size", "device",        "gpus",
                          "dtype",     "fast_math",  "threads",           "data_nthreads", "seed"};
   const std::map<std::string, std::string> of_inference = {

@@ -196,10 +196,15 @@ TEST(NormalizedConv, MatchesTheReferenceAndKeepsANan) {
         for (float& value : variance) value = 20 + value * value;
         Array addend = Normals(spec.output_values(), 9);
         Array y(addend.size(), NAN);
-        kernels.NormalizedConv(spec, At(x), At(weights), form == 1 ? DevicePtr() : At(bias),
-                               {spec.batch, Volume(spec.window.output()), spec.out_channels, 1e-2F,
-                                At(y), At(scale), At(shift), At(mean), At(variance),
-                                form >= 2 ? At(addend) : DevicePtr(), form % 2 == 1});
+        kernels.HoldWeights(true);
+        for (int call = 0; call < 3; ++call) {
+          kernels.NormalizedConv(spec, At(x), At(weights), form == 1 ? DevicePtr() : At(bias),
+                                 {spec.batch, Volume(spec.window.output()), spec.out_channels,
+                                  1e-2F, At(y), At(scale), At(shift), At(mean), At(variance),
+                                  form >= 2 ? At(addend) : DevicePtr(), form % 2 == 1});
+        }
+        kernels.HoldWeights(false);
+        EXPECT_EQ(std::ranges::any_of(y, [](float value) { return value < 0; }), form % 2 == 0);
         return y;
       };
       ReferenceKernels reference;
@@ -259,7 +264,6 @@ TEST(Bfloat16, RoundsToTheNearestAndFromATieToEvenAndKeepsANan) {
   OnEveryTarget(check);
 }
 
-// Activations may be off by one rounding. The weights' gradient is never rounded.
 // Their emulation widens each layer's weights into memory that the next layer gets again.
 TEST(Bfloat16, LayersOfOneShapeDoNotShareHeldWeights) {
   OnEveryTarget([](Kernels& kernels) {
@@ -289,6 +293,7 @@ TEST(Bfloat16, LayersOfOneShapeDoNotShareHeldWeights) {
   });
 }
 
+// Activations may be off by one rounding. The weights' gradient is never rounded.
 TEST(Bfloat16, ConvolutionsSumInFloat) {
   for (const ConvSpec& spec :
        {ConvSpec{2, 3, 20, 1, {{1, 17, 15}, {1, 7, 7}, {1, 2, 2}, {0, 3, 3}}},
