@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "client/row_list.h"
 #include "protocol/shared_values.h"
@@ -22,6 +23,29 @@ absl::Status CheckCount(const KeyLayout& layout, size_t count) {
 // The piece without its padding.
 Range ValuesOf(const KeyLayout& layout, int piece) {
   return {layout.PieceRange(piece).begin, std::min(layout.PieceRange(piece).end, layout.values())};
+}
+
+// Whether one transfer writes where another reads or writes.
+bool Interfere(std::span<const KeyClient::Transfer> transfers) {
+  std::vector<std::tuple<uintptr_t, size_t, bool>> arrays;  // Address, bytes, whether written.
+  const auto add = [&](std::span<const float> array, bool is_written) {
+    if (!array.empty())
+      arrays.emplace_back(reinterpret_cast<uintptr_t>(array.data()), array.size_bytes(),
+                          is_written);
+  };
+  for (const KeyClient::Transfer& transfer : transfers) {
+    if (transfer.push.data() != transfer.out.data()) add(transfer.push, false);
+    add(transfer.out, true);
+  }
+  std::ranges::stable_sort(arrays);
+  uintptr_t used_until = 0;
+  uintptr_t written_until = 0;
+  for (const auto& [address, bytes, is_written] : arrays) {
+    if (address < (is_written ? used_until : written_until)) return true;
+    used_until = std::max(used_until, address + bytes);
+    if (is_written) written_until = std::max(written_until, address + bytes);
+  }
+  return false;
 }
 
 }  // namespace
@@ -205,14 +229,18 @@ absl::Status KeyClient::Start(std::span<const Transfer> transfers, int priority,
   }
   handle = queue_.Begin("", priority);
   absl::Status status;
-  for (size_t i = 0; status.ok() && i < keys.size(); ++i)
-    status = StartOne(*keys[i], transfers[i], priority, handle);
+  const bool takes_turns = transfers.size() > 1 && Interfere(transfers);
+  for (size_t i = 0; status.ok() && i < keys.size(); ++i) {
+    const absl::StatusOr<Handle> one = StartOne(*keys[i], transfers[i], priority, handle);
+    status = one.ok() && takes_turns ? queue_.Await(*one) : one.status();
+  }
   queue_.End(handle);
   status.Update(queue_.Pump());
   return status;
 }
 
-absl::Status KeyClient::StartOne(Key& key, const Transfer& transfer, int priority, Handle list) {
+absl::StatusOr<KeyClient::Handle> KeyClient::StartOne(Key& key, const Transfer& transfer,
+                                                      int priority, Handle list) {
   const bool pushes = transfer.push.data() != nullptr;
   if (pushes && !queue_.IsDone(key.last_push)) RETURN_IF_ERROR(queue_.Await(key.last_push));
   const Handle handle = queue_.Begin(key.what, priority, list);
@@ -238,7 +266,7 @@ absl::Status KeyClient::StartOne(Key& key, const Transfer& transfer, int priorit
     if (copies) RETURN_IF_ERROR(queue_.PumpIfDue());
   }
   queue_.End(handle);
-  return absl::OkStatus();
+  return handle;
 }
 
 absl::StatusOr<KeyClient::Key*> KeyClient::FindRows(const std::string& name,

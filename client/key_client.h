@@ -58,6 +58,7 @@ class KeyClient {
 
   // A push has read its values when these return. `out` is written until the handle is done.
   // Start checks the whole list first. If it fails after that, `handle` is for what it has begun.
+  // If an `out` overlaps another transfer's array, it waits for each transfer in turn.
   absl::Status Start(std::span<const Transfer> transfers, int priority, Handle& handle);
   absl::StatusOr<Handle> Start(const Transfer& transfer) {
     Handle handle = 0;
@@ -89,7 +90,7 @@ class KeyClient {
   absl::StatusOr<Key*> FindRows(const std::string& name, std::span<const int64_t> ids,
                                 size_t values);
   absl::Status CheckPushable() const;
-  absl::Status StartOne(Key& key, const Transfer& transfer, int priority, Handle list);
+  absl::StatusOr<Handle> StartOne(Key& key, const Transfer& transfer, int priority, Handle list);
   absl::Status Run(const Key& key, KeyQueue::Part part);
   KeyQueue::Part PartOf(const Key& key, int piece, KeyQueue::Request::Action action) const;
   void AttachValues(Key& key, int piece, bool may_compress, KeyQueue::Part& part) const;

@@ -40,16 +40,19 @@ dnnl::eltwise_forward::primitive_desc Forward(const OneDnn& onednn, Activation k
 
 void Gate(int64_t count, DevicePtr gates, DevicePtr from, DevicePtr to) {
   InParts(count, 1, [&](Range part) {
-    VectorGate(part.size(), gates.as<Bfloat16>() + part.begin, from.as<Bfloat16>() + part.begin,
-               to.as<Bfloat16>() + part.begin);
+    VectorGate(part.size(), gates + part.begin, from + part.begin, to + part.begin);
   });
 }
 
 }  // namespace
 
 void CpuKernels::Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr y) {
-  if (kind == Activation::kRelu && x.is_bfloat16()) {
+  if (kind == Activation::kRelu) {
     Gate(count, x, x, y);
+    return;
+  }
+  if (VectorHasNan(count, x.as())) {
+    ReferenceKernels::Activate(kind, count, x, y);
     return;
   }
   onednn_.Run(KeyOf("activate", kind, count),
@@ -59,7 +62,7 @@ void CpuKernels::Activate(Activation kind, int64_t count, DevicePtr x, DevicePtr
 
 void CpuKernels::ActivateBackward(Activation kind, int64_t count, DevicePtr y, DevicePtr dy,
                                   DevicePtr dx) {
-  if (kind == Activation::kRelu && y.is_bfloat16()) {
+  if (kind == Activation::kRelu) {
     Gate(count, y, dy, dx);
     return;
   }

@@ -43,10 +43,18 @@ void RoundValues(int64_t count, DevicePtr from, DevicePtr to) {
   from.is_bfloat16() ? RoundFrom(count, from.as<Bfloat16>(), to) : RoundFrom(count, from.as(), to);
 }
 
-void GateValues(int64_t count, const Bfloat16* gates, const Bfloat16* from, Bfloat16* to) {
-  Map(count, gates, from, to, [](Vector gate, Vector value) HWY_ATTR {
-    return hn::IfThenZeroElse(hn::Le(gate, All(0)), value);
-  });
+void GateValues(int64_t count, DevicePtr gates, DevicePtr from, DevicePtr to) {
+  const auto open = [](Vector gate, Vector value)
+                        HWY_ATTR { return hn::IfThenZeroElse(hn::Le(gate, All(0)), value); };
+  to.is_bfloat16() ? Map(count, gates.as<Bfloat16>(), from.as<Bfloat16>(), to.as<Bfloat16>(), open)
+                   : Map(count, gates.as(), from.as(), to.as(), open);
+}
+
+bool FindNan(int64_t count, const float* values) {
+  auto found = hn::IsNaN(All(0));
+  for (int64_t i = 0; i < count; i += kLanes)
+    found = hn::Or(found, hn::IsNaN(LoadFirst(values + i, count - i)));
+  return !hn::AllFalse(Floats(), found);
 }
 
 }  // namespace lockstep::HWY_NAMESPACE
@@ -58,6 +66,7 @@ namespace lockstep {
 HWY_EXPORT(AddValues);
 HWY_EXPORT(RoundValues);
 HWY_EXPORT(GateValues);
+HWY_EXPORT(FindNan);
 
 void VectorAdd(int64_t count, DevicePtr a, DevicePtr b, DevicePtr sum) {
   HWY_DYNAMIC_DISPATCH(AddValues)(count, a, b, sum);
@@ -67,8 +76,12 @@ void VectorRound(int64_t count, DevicePtr from, DevicePtr to) {
   HWY_DYNAMIC_DISPATCH(RoundValues)(count, from, to);
 }
 
-void VectorGate(int64_t count, const Bfloat16* gates, const Bfloat16* from, Bfloat16* to) {
+void VectorGate(int64_t count, DevicePtr gates, DevicePtr from, DevicePtr to) {
   HWY_DYNAMIC_DISPATCH(GateValues)(count, gates, from, to);
+}
+
+bool VectorHasNan(int64_t count, const float* values) {
+  return HWY_DYNAMIC_DISPATCH(FindNan)(count, values);
 }
 
 }  // namespace lockstep

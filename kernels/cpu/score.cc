@@ -1,4 +1,5 @@
 #include "kernels/cpu/cpu_kernels.h"
+#include "kernels/cpu/vector_kernels.h"
 
 namespace lockstep {
 
@@ -19,16 +20,20 @@ void RunSoftmax(OneDnn& onednn, dnnl::algorithm algorithm, int64_t rows, int64_t
 }  // namespace
 
 void CpuKernels::Softmax(int64_t rows, int64_t width, DevicePtr x, DevicePtr y) {
+  if (VectorHasNan(rows * width, x.as())) {
+    ReferenceKernels::Softmax(rows, width, x, y);
+    return;
+  }
   RunSoftmax(onednn_, dnnl::algorithm::softmax_accurate, rows, width, x, y);
 }
 
 // Only cross-entropy has enough arithmetic to gain from a kernel of its own.
 void CpuKernels::SumScores(const Score& score, DevicePtr sum, DevicePtr gradient) {
-  if (score.kind != Score::kCrossEntropy) {
+  const int64_t count = score.rows * score.width;
+  if (score.kind != Score::kCrossEntropy || VectorHasNan(count, score.prediction.as())) {
     ReferenceKernels::SumScores(score, sum, gradient);
     return;
   }
-  const int64_t count = score.rows * score.width;
   const auto label_at = [&](int64_t row) {
     return row * score.width + score.target.as<int32_t>()[row];
   };

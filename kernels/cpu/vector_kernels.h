@@ -16,7 +16,9 @@ void VectorBatchNorm(const Normalization& norm, bool training, DevicePtr y);
 void VectorBatchNormBackward(const Normalization& norm, const NormalizationGradients& gradients);
 
 // Both passes of a ReLU: 0 where `gates` is not positive, and else `from`.
-void VectorGate(int64_t count, const Bfloat16* gates, const Bfloat16* from, Bfloat16* to);
+void VectorGate(int64_t count, DevicePtr gates, DevicePtr from, DevicePtr to);
+// oneDNN's maxima and exponentials turn a NaN into a number, so it must not be given one.
+bool VectorHasNan(int64_t count, const float* values);
 
 // Some of the output's rows, counted through all samples and depths. A choice is the maximum's
 // place in its sample.

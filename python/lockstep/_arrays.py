@@ -40,7 +40,17 @@ def addresses(arrays: Sequence[NDArray[Any]]) -> list[int]:
 
 
 def all_to_read(values: Sequence[Array]) -> list[NDArray[np.float32]]:
-    return list(values if _are_ready(values) else map(to_read, values))
+    return list(values) if _are_ready(values) else _converted(values, to_read)
+
+
+def _converted(arrays: Sequence[Array], convert: Callable[[Array], NDArray[np.float32]]) -> list[NDArray[np.float32]]:
+    done = []
+    for place, array in enumerate(arrays):
+        try:
+            done.append(convert(array))
+        except UsageError as error:
+            raise UsageError(f"entry {place} of the list: {error}" if len(arrays) > 1 else str(error)) from None
+    return done
 
 
 def to_read(value: Array) -> NDArray[np.float32]:
@@ -71,8 +81,14 @@ class Output:
 
 def to_write(outs: Sequence[Array]) -> Output:
     output = Output()
-    output.arrays = list(outs) if _are_ready(outs) else [_stand_in(out, output.deliveries) for out in outs]
+    output.arrays = list(outs) if _are_ready(outs) else _converted(outs, lambda out: _stand_in(out, output.deliveries))
     return output
+
+
+def _check_fit(values: NDArray[np.float32], whole: NDArray[Any]) -> None:
+    changed = values[values != whole]
+    if changed.size > 0:
+        raise UsageError(f"out holds {whole.dtype}, which {changed[0]:g} does not fit; pull into floats")
 
 
 def _stand_in(out: Array, deliveries: list[Callable[[], object]]) -> NDArray[np.float32]:
@@ -81,12 +97,16 @@ def _stand_in(out: Array, deliveries: list[Callable[[], object]]) -> NDArray[np.
         if target.device.type == "cpu" and target.dtype == torch.float32 and target.is_contiguous():
             return target.numpy()
         staged = torch.empty(target.shape, dtype=torch.float32, pin_memory=target.is_cuda)
+        if not (target.is_floating_point() or target.is_complex()):
+            deliveries.append(lambda: _check_fit(staged.numpy(), staged.to(target.dtype).numpy()))
         deliveries.append(lambda: target.copy_(staged))
         return staged.numpy()
-    if not isinstance(out, np.ndarray) or not out.flags.writeable:
-        raise UsageError("out must be a NumPy array that can be written, or a torch tensor")
+    if not isinstance(out, np.ndarray) or not out.flags.writeable or out.dtype.kind in "SU":
+        raise UsageError("out must be a NumPy array of numbers that can be written, or a torch tensor")
     if out.dtype == np.float32 and out.flags.carray:
         return out
     array = np.empty(out.shape, np.float32)
+    if out.dtype.kind in "iub":
+        deliveries.append(lambda: _check_fit(array, array.astype(out.dtype)))
     deliveries.append(lambda: np.copyto(out, array, casting="unsafe"))
     return array

@@ -53,7 +53,7 @@ def _listed(keys: Keys, each: Any) -> Sequence[Any]:
     if not isinstance(keys, list | tuple):
         return [each]
     if not isinstance(each, list | tuple) or len(each) != len(keys):
-        raise UsageError(f"a list of {len(keys)} keys needs a list of as many arrays")
+        raise UsageError(f"a list of {len(keys)} keys needs a list of as many arrays, as its value and as its out")
     return each
 
 
@@ -108,8 +108,18 @@ class KVStore:
 
     def init(self, key: Keys, value: Array) -> None:
         """Every worker initialises every key that it uses. Rank 0's value wins."""
-        for each, given in zip(_listed(key, key), _listed(key, value), strict=True):
-            values = _arrays.to_read(given)
+        keys, arrays = _listed(key, key), _arrays.all_to_read(_listed(key, value))
+        names = set()
+        for each, values in zip(keys, arrays, strict=True):
+            name = _name(each).decode()
+            if name in names or name in self._declared:
+                raise UsageError(f"the key {name!r} has been initialised already")
+            if values.size == 0:
+                raise UsageError(
+                    f"the key {name!r} must have from 1 to 2^44 values, not the shape {list(values.shape)}"
+                )
+            names.add(name)
+        for each, values in zip(keys, arrays, strict=True):
             shape = (ctypes.c_int64 * values.ndim)(*values.shape)
             _init(self._pointer, _name(each), shape, values.ndim, values.ctypes.data)
             self._declare(each, values.shape)

@@ -105,6 +105,39 @@ def test_pushes_that_wait_together_keep_the_rates_that_they_were_made_with(run):
     assert run(body, "-n", 2, "-s", 1, "--transport=tcp").log.count("checked") == 2
 
 
+@pytest.mark.parametrize("size", [3, 300_000])
+def test_keys_of_a_list_that_share_an_array_take_turns(run, size):
+    body = f"""
+        keys = list("abc")
+        kv.init(keys, [np.zeros({size})] * 3)
+        for _ in range(20):
+            shared = np.ones({size}, np.float32)
+            kv.pushpull(keys, [shared] * 3)
+            assert [np.unique(value).tolist() for value in kv.pull(keys)] == [[2], [4], [8]]
+            kv.pushpull(keys, [np.full({size}, value) for value in (1, 2, 3)], out=[shared] * 3)
+            assert_array_equal(shared, 6)
+        print("checked")
+    """
+    assert run(body, "-n", 2, "-s", 2).log.count("checked") == 2
+
+
+def test_a_refused_init_changes_nothing_and_whole_numbers_must_fit_their_out(run):
+    body = """
+        import pytest, torch
+        for keys, last in ((["a", "b"], np.zeros(0)), (["a", "a"], np.zeros(2)), (["a", "b"], None)):
+            with pytest.raises(lockstep.UsageError, match="the key '[ab]'|entry 1 of the list"):
+                kv.init(keys, [np.zeros(2), last])
+        kv.init(["a", "b"], [np.array([7, 300]), np.array([1, 0.5])])
+        assert kv.pull("a", np.zeros(2, int)).tolist() == kv.pull("a", torch.zeros(2).long()).tolist() == [7, 300]
+        for key, out in (("a", np.zeros(2, np.uint8)), ("b", np.zeros(2, int)), ("b", torch.zeros(2).long())):
+            with pytest.raises(lockstep.UsageError, match="does not fit"):
+                kv.pull(key, out)
+            assert not out.any()
+        print("checked")
+    """
+    assert "checked" in run(body, "-n", 1).log
+
+
 def test_an_interrupted_list_keeps_its_arrays_and_what_it_has_begun(run):
     body = """
         import signal, threading, weakref

@@ -326,6 +326,26 @@ TEST(Bfloat16, ConvolutionsSumInFloat) {
   }
 }
 
+TEST(Activations, AllKeepANan) {
+  OnEveryTarget([](Kernels& kernels) {
+    for (const int64_t at : {0, 17, 36}) {
+      for (int kind = 0; kind <= static_cast<int>(Activation::kHardsigmoid); ++kind) {
+        Array x = Normals(37, 1);
+        x[at] = NAN;
+        kernels.Activate(static_cast<Activation>(kind), 37, At(x), At(x));
+        EXPECT_TRUE(std::isnan(x[at])) << kind;
+        EXPECT_EQ(std::ranges::count_if(x, [](float value) { return std::isnan(value); }), 1);
+      }
+      Array logits = Normals(74, 1);
+      Array shares(logits.size());
+      logits[at] = NAN;
+      kernels.Softmax(2, 37, At(logits), At(shares));
+      EXPECT_TRUE(std::isnan(shares[5]));
+      EXPECT_FALSE(std::isnan(shares[37]));
+    }
+  });
+}
+
 TEST(MaxPool, GivesTheGradientToTheFirstMaximumAndKeepsANan) {
   const PoolSpec spec = {PoolSpec::kMax, 5, 22, {{3, 21, 19}, {2, 3, 3}, {1, 2, 2}, {1, 1, 0}}};
   Array x = Normals(spec.input_values(), 1);
