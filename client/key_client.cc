@@ -28,6 +28,7 @@ Range ValuesOf(const KeyLayout& layout, int piece) {
 // Whether one transfer writes where another reads or writes.
 bool Interfere(std::span<const KeyClient::Transfer> transfers) {
   std::vector<std::tuple<uintptr_t, size_t, bool>> arrays;  // Address, bytes, whether written.
+  arrays.reserve(2 * transfers.size());
   const auto add = [&](std::span<const float> array, bool is_written) {
     if (!array.empty())
       arrays.emplace_back(reinterpret_cast<uintptr_t>(array.data()), array.size_bytes(),
@@ -35,8 +36,8 @@ bool Interfere(std::span<const KeyClient::Transfer> transfers) {
   };
   for (const KeyClient::Transfer& transfer : transfers) {
     if (transfer.push.data() != transfer.out.data()) add(transfer.push, false);
-    add(transfer.out, true);
   }
+  for (const KeyClient::Transfer& transfer : transfers) add(transfer.out, true);
   std::ranges::stable_sort(arrays);
   uintptr_t used_until = 0;
   uintptr_t written_until = 0;

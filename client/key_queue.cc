@@ -48,13 +48,15 @@ void KeyQueue::SendWhatMayGo() {
     const LaneId id = std::get<LaneId>(*entry);
     Lane& lane = lanes_[id];
     Part& part = lane.parts.front().second;
-    int& in_flight = in_flight_[{id.first, part.server}];
-    if (in_flight >= kPiecesInFlight && !part.payload.empty() && !is_flushing_) {
-      ++entry;
-      continue;
+    if (!PieceBatch::Suits(part.value_bytes)) {
+      int& in_flight = in_flight_[{id.first, part.server}];
+      if (in_flight >= kPiecesInFlight && !part.payload.empty() && !is_flushing_) {
+        ++entry;
+        continue;
+      }
+      ++in_flight;
     }
     ready_.erase(entry++);
-    ++in_flight;
     --unsent_parts_;
     lane.is_in_flight = true;
     // No round can change a piece while this worker takes part and has not pushed.
@@ -103,7 +105,7 @@ absl::Status KeyQueue::Finish(const LaneId& id, Lane& lane, const Request& answe
   if (part.take && !part.take(answer, values))
     return Failure("server ", part.server, " sent other values than were asked for");
   lane.is_in_flight = false;
-  --in_flight_[{id.first, part.server}];
+  if (!PieceBatch::Suits(part.value_bytes)) --in_flight_[{id.first, part.server}];
   End(handle);
   lane.parts.pop_front();
   if (lane.parts.empty()) return absl::OkStatus();

@@ -16,8 +16,8 @@ namespace lockstep {
 // The requests of a program that are under way.
 //
 // Those for one piece go out one after the other. Otherwise higher priorities go first. A key has
-// only a few pieces in flight to a server, the lowest first on every worker, which bounds what the
-// server holds without letting one key block another.
+// only a few large pieces in flight to a server, the lowest first on every worker, which bounds
+// what the server holds without letting one key block another.
 class KeyQueue {
  public:
   using Handle = int64_t;

@@ -10,9 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::HWY_NAMESPACE {
 namespace {
 
-// With a panel's two vectors, its sums take 12 of AVX2's 16 registers.
-constexpr int kMostRows = 6;
-
 template <int kRows, int kVectors>
 HWY_INLINE void MultiplyRows(const PanelProduct& product, int64_t first) {
   std::array<std::array<Vector, kVectors>, kRows> sums;
@@ -27,7 +24,7 @@ HWY_INLINE void MultiplyRows(const PanelProduct& product, int64_t first) {
       std::array<Vector, kVectors> factors;
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) factors[v] = Load(b + v * kLanes);
-#pragma GCC unroll 6
+#pragma GCC unroll 10
       for (int row = 0; row < kRows; ++row) {
         const Vector value = All(a[row * a_row]);
 #pragma GCC unroll 2
@@ -49,16 +46,25 @@ HWY_INLINE void MultiplyRows(const PanelProduct& product, int64_t first) {
   }
 }
 
-// Few rows leave the processor waiting for its own results, so 8 go as 4 and 4.
+template <int kMostRows, int kVectors>
+HWY_INLINE void MultiplySomeRows(const PanelProduct& product, int64_t first, int64_t count) {
+  if (count == kMostRows) {
+    MultiplyRows<kMostRows, kVectors>(product, first);
+  } else if constexpr (kMostRows > 1) {
+    MultiplySomeRows<kMostRows - 1, kVectors>(product, first, count);
+  }
+}
+
+// The sums take up to 12 of AVX2's 16 registers. Few of them leave the processor waiting for its
+// own results, so the last two blocks share their rows evenly.
 template <int kVectors>
 void MultiplyAllRows(const PanelProduct product) {
-  int64_t first = 0;
-  for (; product.rows - first >= kMostRows && product.rows - first != 8; first += kMostRows)
-    MultiplyRows<kMostRows, kVectors>(product, first);
-  for (; product.rows - first >= 4; first += 4) MultiplyRows<4, kVectors>(product, first);
-  if (product.rows - first == 3) MultiplyRows<3, kVectors>(product, first);
-  if (product.rows - first == 2) MultiplyRows<2, kVectors>(product, first);
-  if (product.rows - first == 1) MultiplyRows<1, kVectors>(product, first);
+  constexpr int64_t kMostRows = kVectors == 1 ? 10 : 6;
+  for (int64_t first = 0, count = 0; first < product.rows; first += count) {
+    const int64_t left = product.rows - first;
+    count = left >= 2 * kMostRows ? kMostRows : left > kMostRows ? (left + 1) / 2 : left;
+    MultiplySomeRows<kMostRows, kVectors>(product, first, count);
+  }
 }
 
 }  // namespace
