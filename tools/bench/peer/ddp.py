@@ -8,6 +8,7 @@ python ddp.py allreduce --megabytes 102         ms for one all-reduce and one SG
 
 import argparse
 import json
+import os
 import resource
 import statistics
 import time
@@ -75,8 +76,9 @@ def run_rank(args: argparse.Namespace) -> None:
     figures = train(args) if args.job == "train" else allreduce(args)
     figures["peak_rss_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     if args.rank == 0:
-        print(json.dumps(figures))
-    dist.destroy_process_group()
+        print(json.dumps(figures), flush=True)
+    dist.barrier()
+    os._exit(0)  # A rank that shuts gloo down now and then aborts.
 
 
 if __name__ == "__main__":
