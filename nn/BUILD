@@ -66,6 +66,7 @@ cc_library(
         "//kernels:device",
         "//proto:model",
         "@conda//:abseil",
+        "@conda//:glog",
     ],
 )
 
@@ -87,6 +88,7 @@ cc_library(
         ":graph",
         "//kernels:device",
         "//protocol:half_pull",
+        "@conda//:abseil",
         "@conda//:glog",
     ],
 )

@@ -5,6 +5,7 @@ unit_test(
     deps = [
         "//data",
         "//tests/support:fixtures",
+        "@conda//:abseil",
         "@conda//:highway",
         "@conda//:jpeg",
     ],
