@@ -99,17 +99,17 @@ bool IsUnit(const std::string& cell) {
 }
 
 // Of two rows of words above the values, the lower gives units or the upper is a title.
-const Row& ChooseHeader(const Row& upper, const Row& lower, size_t width,
-                        const DataRequest& request, CsvTable& table) {
+bool HoldsUnits(const Row& upper, const Row& lower, size_t width, const DataRequest& request,
+                CsvTable& table) {
   const int64_t lead = CountKnownNames(upper, request) - CountKnownNames(lower, request);
-  if (lead != 0) return lead > 0 ? upper : lower;
-  if (!TellsColumnsApart(lower, width) || std::ranges::all_of(lower.cells, IsUnit)) return upper;
+  if (lead != 0) return lead > 0;
+  if (!TellsColumnsApart(lower, width) || std::ranges::all_of(lower.cells, IsUnit)) return true;
   const bool has_units = 2 * std::ranges::count_if(lower.cells, IsUnit) > std::ssize(lower.cells);
   table.notes.push_back(absl::StrCat("warning: of lines ", upper.line, " and ", lower.line, " of ",
                                      table.path, ", the ", has_units ? "first" : "second",
                                      " is taken for the header; --label_column with a name from "
                                      "either settles it"));
-  return has_units ? upper : lower;
+  return has_units;
 }
 
 // Whether most of the features that the training data had are among its cells. Small numbers, as
@@ -177,7 +177,7 @@ void FindHeader(std::span<const Row> rows, size_t width, const DataRequest& requ
   const Row* header = nullptr;
   if (first - rows.begin() >= 2 && width > 1 && first[-2].numbers == 0 &&
       first[-2].line + 1 == first[-1].line && TellsColumnsApart(first[-2], width)) {
-    header = &ChooseHeader(first[-2], first[-1], width, request, table);
+    header = HoldsUnits(first[-2], first[-1], width, request, table) ? &first[-2] : &first[-1];
   } else if (first != rows.begin() && first[-1].cells.size() >= width) {
     header = &first[-1];
   } else if (is_header) {
