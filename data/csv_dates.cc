@@ -6,7 +6,6 @@
 #include <optional>
 #include <tuple>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "base/text.h"
 #include "data/csv_rows.h"
@@ -50,7 +49,7 @@ class DateColumns {
   // `prefix` goes before a bare number.
   bool Add(std::string_view names, std::string_view prefix = "") {
     const auto found = std::ranges::find_if(table_.columns, [&](const CsvTable::Column& column) {
-      return absl::StrContains(names, "|" + absl::AsciiStrToLower(column.name) + "|") &&
+      return IsAmong(names, column.name) &&
              (!column.is_numeric() || !absl::EqualsIgnoreCase(column.name, "time"));
     });
     if (found == table_.columns.end()) return false;

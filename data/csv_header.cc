@@ -4,7 +4,6 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "data/csv_rows.h"
@@ -14,23 +13,21 @@ namespace {
 
 using Row = CsvRow;
 
-// `list` has a bar on either side of each word.
-bool IsAmong(std::string_view list, const std::string& cell) {
-  return absl::StrContains(list, "|" + absl::AsciiStrToLower(cell) + "|");
-}
-
 // A spreadsheet's errors are such as #DIV/0! and #NAME?.
 bool IsMissing(const std::string& cell) {
   return cell.empty() || (cell[0] == '#' && (cell.back() == '!' || cell.back() == '?')) ||
          IsAmong("|na|n/a|#n/a|#nv|nan|null|none|inf|-inf|?|-|", cell);
 }
 
-// Whether it has no value, and no name either, wherever `values` has a number.
+// Whether it has no value, and no name either, wherever `values` has a number. A row of only
+// dashes says that the columns have no units.
 bool LacksNumbers(const Row& row, const Row& values) {
   for (size_t i = 0; i < std::min(row.cells.size(), values.cells.size()); ++i) {
     if (IsCsvNumber(values.cells[i]) && !IsMissing(row.cells[i])) return false;
   }
-  return row.numbers == 0;
+  return row.numbers == 0 && std::ranges::any_of(row.cells, [](const std::string& cell) {
+           return !cell.empty() && cell != "-";
+         });
 }
 
 std::vector<int> YearsIn(const Row& row) {

@@ -121,4 +121,8 @@ std::optional<double> ParseCsvNumber(std::string_view cell, char decimal) {
   return value ? std::optional(*value * factor) : std::nullopt;
 }
 
+bool IsAmong(std::string_view list, std::string_view cell) {
+  return absl::StrContains(list, "|" + absl::AsciiStrToLower(cell) + "|");
+}
+
 }  // namespace lockstep

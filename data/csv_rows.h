@@ -47,6 +47,9 @@ class CsvRows {
 // Spreadsheets' TRUE and FALSE are 1 and 0, 5% is 0.05, and (5) is -5.
 std::optional<double> ParseCsvNumber(std::string_view cell, char decimal);
 
+// Whatever its case. `list` has a bar on either side of each word, and no capitals.
+bool IsAmong(std::string_view list, std::string_view cell);
+
 // With either decimal mark.
 inline bool IsCsvNumber(std::string_view cell) {
   return ParseCsvNumber(cell, '.') || ParseCsvNumber(cell, ',');

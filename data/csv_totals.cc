@@ -4,7 +4,6 @@
 #include <functional>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "data/csv_rows.h"
 
@@ -19,10 +18,6 @@ double HalfUnit(std::string_view cell, char decimal) {
   return mark == std::string_view::npos
              ? 0.5
              : 0.5 * std::pow(0.1, static_cast<double>(cell.size() - mark - 1));
-}
-
-bool IsAmong(std::string_view list, std::string_view word) {
-  return absl::StrContains(list, absl::StrCat("|", word, "|"));
 }
 
 // Such as "total", "east subtotal" or "2026 total:".

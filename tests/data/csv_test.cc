@@ -70,7 +70,8 @@ TEST(Csv, AFileAsSpreadsheetsSaveItGivesTheSameNumbers) {
 }
 
 TEST(Csv, ARowOfUnitsBelowTheHeaderIsNotTakenForIt) {
-  for (const char* units : {",cm,", ",cm,cm", "EUR,cm,cm", "[EUR],[cm],(kg)", "EUR,cm,kg"}) {
+  for (const char* units :
+       {",cm,", "-,-,-", ",cm,cm", "EUR,cm,cm", "[EUR],[cm],(kg)", "EUR,cm,kg"}) {
     const std::string text = absl::StrCat("Prices\ny,a,b\n", units, "\n7,1.5,2\n8,3,4\n");
     EXPECT_EQ(Must(Read(text, "--label_column=y")), (Rows{{1.5, 2, 7}, {3, 4, 8}})) << units;
   }
