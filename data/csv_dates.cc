@@ -28,15 +28,15 @@ class DateColumns {
       columns_.emplace_back(date - table.columns.begin(), "");
       if (!absl::StrContains(date->first_cell, ':')) AddClock();
     } else if (Add("|year|jahr|")) {
-      has_finer_ones_ = !Add("|month|monat|") && !Add("|quarter|quartal|", "Q");
-      if (!has_finer_ones_ && Add("|day|tag|")) AddClock();
+      has_only_years_ = !Add("|month|monat|") && !Add("|quarter|quartal|", "Q");
+      if (!has_only_years_ && Add("|day|tag|")) AddClock();
     }
   }
 
   bool empty() const { return columns_.empty(); }
   int first() const { return columns_[0].first; }
-  // Whether the table may have weeks or the like, by which a year rightly repeats.
-  bool may_have_finer_ones() const { return has_finer_ones_; }
+  // The table may then have weeks or the like, by which a year rightly repeats.
+  bool has_only_years() const { return has_only_years_; }
 
   std::string TextOf(const CsvRows& rows) const {
     std::string text;
@@ -63,7 +63,7 @@ class DateColumns {
 
   const CsvTable& table_;
   std::vector<std::pair<int, std::string_view>> columns_;
-  bool has_finer_ones_ = false;
+  bool has_only_years_ = false;
 };
 
 // The rows that have something in common, and the first of them.
@@ -174,7 +174,7 @@ absl::Status WarnOfDates(const CsvTable& table, std::vector<std::string>& notes)
                                  of.count > 1 ? " and on " + Count(of.count - 1, "more line") : "",
                                  ", but --window ", advice));
   };
-  warn(columns.may_have_finer_ones() ? Rows() : steps.repeats(), "repeats a date",
+  warn(columns.has_only_years() ? Rows() : steps.repeats(), "repeats a date",
        "takes all rows for one series; give each series a column of its own");
   const Rows& falls = steps.falls();
   warn(falls, absl::StrCat("runs from ", falls.from, " back to ", falls.to),

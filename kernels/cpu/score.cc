@@ -47,7 +47,8 @@ void CpuKernels::SumScores(const Score& score, DevicePtr sum, DevicePtr gradient
     total -= (score.weights ? score.weights.as()[row] : 1.0) * logarithms.as()[label_at(row)];
   *sum.as() = static_cast<float>(total / terms);
   if (!gradient) return;
-  Softmax(score.rows, score.width, score.prediction, gradient);
+  RunSoftmax(onednn_, dnnl::algorithm::softmax_accurate, score.rows, score.width, score.prediction,
+             gradient);
   for (int64_t row = 0; row < score.rows; ++row) gradient.as()[label_at(row)] -= 1;
   for (int64_t row = 0; score.weights && row < score.rows; ++row) {
     const DevicePtr values = gradient + row * score.width;
