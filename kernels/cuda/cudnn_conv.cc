@@ -108,6 +108,24 @@ class CudnnConv : public CudnnWay {
   size_t workspace_bytes_ = 0;
 };
 
+// Winograd's method and the FFT spread the rounding error of a huge value beyond its windows, and
+// their results cannot be checked from outside.
+bool IsDirect(cudnnConvolutionFwdAlgo_t algorithm) {
+  return algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM ||
+         algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM ||
+         algorithm == CUDNN_CONVOLUTION_FWD_ALGO_GEMM ||
+         algorithm == CUDNN_CONVOLUTION_FWD_ALGO_DIRECT;
+}
+bool IsDirect(cudnnConvolutionBwdDataAlgo_t algorithm) {
+  return algorithm == CUDNN_CONVOLUTION_BWD_DATA_ALGO_0 ||
+         algorithm == CUDNN_CONVOLUTION_BWD_DATA_ALGO_1;
+}
+bool IsDirect(cudnnConvolutionBwdFilterAlgo_t algorithm) {
+  return algorithm == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0 ||
+         algorithm == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1 ||
+         algorithm == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3;
+}
+
 template <typename Offer, typename Heuristic, typename... Descriptors>
 std::vector<Algorithm> Ask(Context& context, Errors& errors, Heuristic heuristic,
                            const Descriptors&... descriptors) {
@@ -124,7 +142,7 @@ std::vector<Algorithm> Ask(Context& context, Errors& errors, Heuristic heuristic
     const Algorithm algorithm = {offer.algo, !context.allows_tf32() ? CUDNN_FMA_MATH
                                              : converts             ? CUDNN_TENSOR_OP_MATH
                                                                     : offer.mathType};
-    if (offer.status == CUDNN_STATUS_SUCCESS &&
+    if (offer.status == CUDNN_STATUS_SUCCESS && IsDirect(offer.algo) &&
         (context.options.fast_math || offer.determinism == CUDNN_DETERMINISTIC) &&
         std::ranges::count(algorithms, algorithm) == 0)
       algorithms.push_back(algorithm);

@@ -110,6 +110,19 @@ TEST_F(OnDoubles, TheNextCandidateComesBeforeTheOwnKernels) {
           EndsWith("cuDNN's plain mode runs in its place")));
 }
 
+// The doubles offer these first. A fault in one would get a warning if it were tried.
+TEST_F(OnDoubles, WinogradAndTheFftAreNeverTried) {
+  Plant(absl::StrCat("ConvolutionForward/", CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED,
+                     "=refuse ConvolutionBackwardData/", CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT_TILING,
+                     "=refuse ConvolutionBackwardFilter/",
+                     CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED, "=refuse")
+            .c_str());
+  const Trial trial = TrialOf("conv_groups");
+  ASSERT_OK(CheckAgainstReference(trial, *Open()));
+  ASSERT_OK(trial.Run(*Open({.fast_math = true}), /*training=*/true));
+  EXPECT_THAT(warnings_, IsEmpty());
+}
+
 TEST_F(OnDoubles, AWrongGuessAtTheOrderOfGatesCostsOnlySpeed) {
   Plant("RNNWeightParams=wrong");
   ASSERT_OK(CheckAgainstReference(TrialOf("lstm"), *Open()));

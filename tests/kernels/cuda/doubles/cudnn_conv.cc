@@ -19,11 +19,15 @@ struct Algorithm {
 
 // Fastest first. Each list starts with some that a deterministic job must pass over.
 const std::array<std::vector<Algorithm>, 3> kAlgorithms = {
-    {{{CUDNN_CONVOLUTION_FWD_ALGO_FFT, true, size_t{3} << 30},
+    {{{CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED, true, 0},
+      {CUDNN_CONVOLUTION_FWD_ALGO_GEMM, true, size_t{3} << 30},
       {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM, true, 1000},
       {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, true, 0}},
-     {{CUDNN_CONVOLUTION_BWD_DATA_ALGO_0, false, 0}, {CUDNN_CONVOLUTION_BWD_DATA_ALGO_1, true, 52}},
-     {{CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0, false, 0},
+     {{CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT_TILING, true, 0},
+      {CUDNN_CONVOLUTION_BWD_DATA_ALGO_0, false, 0},
+      {CUDNN_CONVOLUTION_BWD_DATA_ALGO_1, true, 52}},
+     {{CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED, true, 0},
+      {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0, false, 0},
       {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3, false, 16},
       {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, true, 5 << 20}}}};
 
