@@ -1,5 +1,6 @@
 #include <algorithm>
-#include <limits>
+#include <span>
+#include <vector>
 
 #include "kernels/cpu/vector_kernels.h"
 
@@ -19,31 +20,22 @@ HWY_INLINE Range Covered(const Window& window, int axis, int64_t output) {
   return {std::max<int64_t>(0, first), std::min(window.input[axis], first + window.kernel[axis])};
 }
 
+// `offsets` lead from `first` to the window's other places.
 template <typename T>
-HWY_INLINE void PoolWindow(const std::array<Range, 3>& box, const Dims& input, int64_t channels,
+HWY_INLINE void PoolWindow(int32_t first, std::span<const int32_t> offsets, int64_t channels,
                            const T* x, T* y, float* choices) {
   const hn::RebindToSigned<Floats> indices;
-  const auto place = [&](int64_t d, int64_t h, int64_t w) {
-    return ((d * input[1] + h) * input[2] + w) * channels;
-  };
   for (int64_t c = 0; c < channels; c += kLanes) {
-    Vector best = All(-std::numeric_limits<float>::infinity());
-    auto chosen =
-        hn::Set(indices, static_cast<int32_t>(place(box[0].begin, box[1].begin, box[2].begin)));
-    for (int64_t d = box[0].begin; d < box[0].end; ++d) {
-      for (int64_t h = box[1].begin; h < box[1].end; ++h) {
-        const int64_t end = place(d, h, box[2].end);
-        for (int64_t at = place(d, h, box[2].begin); at < end; at += channels) {
-          const Vector value = LoadFirst(x + at + c, channels - c);
-          const auto wins = hn::Or(hn::Gt(value, best), hn::IsNaN(value));
-          best = hn::IfThenElse(wins, value, best);
-          chosen = hn::IfThenElse(hn::RebindMask(indices, wins),
-                                  hn::Set(indices, static_cast<int32_t>(at)), chosen);
-        }
-      }
+    Vector best = LoadFirst(x + first + c, channels - c);
+    auto chosen = hn::Zero(indices);
+    for (const int32_t offset : offsets) {
+      const Vector value = LoadFirst(x + first + offset + c, channels - c);
+      const auto wins = hn::Or(hn::Gt(value, best), hn::IsNaN(value));
+      best = hn::IfThenElse(wins, value, best);
+      chosen = hn::IfThenElse(hn::RebindMask(indices, wins), hn::Set(indices, offset), chosen);
     }
     StoreFirst(best, y + c, channels - c);
-    StoreFirst(hn::BitCast(Floats(), hn::Add(chosen, hn::Iota(indices, c))), choices + c,
+    StoreFirst(hn::BitCast(Floats(), hn::Add(chosen, hn::Iota(indices, first + c))), choices + c,
                channels - c);
   }
 }
@@ -53,15 +45,27 @@ void PoolRowsOf(const PoolSpec& spec, const PoolArrays& arrays, Range rows) {
   const Window window = spec.window;
   const Dims output = window.output();
   const int64_t channels = spec.channels;
+  const auto place = [&](int64_t d, int64_t h, int64_t w) {
+    return static_cast<int32_t>(((d * window.input[1] + h) * window.input[2] + w) * channels);
+  };
+  Dims box = kOnes;  // The one that `offsets` are for. Only the padding changes it.
+  std::vector<int32_t> offsets;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t plane = row / output[1];
     const T* x = arrays.x.as<T>() + plane / output[0] * Volume(window.input) * channels;
-    std::array box = {Covered(window, 0, plane % output[0]), Covered(window, 1, row % output[1]),
-                      Range()};
+    const Range deep = Covered(window, 0, plane % output[0]);
+    const Range down = Covered(window, 1, row % output[1]);
     for (int64_t column = 0; column < output[2]; ++column) {
-      box[2] = Covered(window, 2, column);
+      const Range across = Covered(window, 2, column);
+      if (deep.size() != box[0] || down.size() != box[1] || across.size() != box[2]) {
+        box = {deep.size(), down.size(), across.size()};
+        offsets.clear();
+        for (int64_t i = 1; i < Volume(box); ++i)
+          offsets.push_back(place(i / box[2] / box[1], i / box[2] % box[1], i % box[2]));
+      }
       const int64_t at = (row * output[2] + column) * channels;
-      PoolWindow(box, window.input, channels, x, arrays.y.as<T>() + at, arrays.choices.as() + at);
+      PoolWindow(place(deep.begin, down.begin, across.begin), offsets, channels, x,
+                 arrays.y.as<T>() + at, arrays.choices.as() + at);
     }
   }
 }
