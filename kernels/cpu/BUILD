@@ -3,7 +3,10 @@ HEADERS = [
     "cpu.h",
     "direct_conv.h",
     "held_weights.h",
+    "output_marks.h",
+    "panel.h",
     "scratch.h",
+    "small_image_conv.h",
     "winograd.h",
 ]
 

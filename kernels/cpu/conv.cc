@@ -3,7 +3,8 @@
 
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/direct_conv.h"
-#include "kernels/cpu/unfolded_weights.h"
+#include "kernels/cpu/small_image_conv.h"
+#include "kernels/cpu/unfolded_conv.h"
 #include "kernels/cpu/winograd.h"
 
 namespace lockstep {
@@ -67,9 +68,15 @@ bool MayTileForward(const ConvSpec& spec) {
   return spec.in_channels >= kFewestTiledChannels;
 }
 
+void TiledConv(const Correlation& conv, const float* x, const float* weights, const float* bias,
+               float* y, Scratch& scratch, HeldWeights& held) {
+  UnfoldedConvAt(WinogradConv(conv, x, weights, bias, y, scratch, held), conv, x, weights, bias, y);
+}
+
 // Null if oneDNN is the better choice.
 auto* OwnKernel(const ConvSpec& spec, bool may_tile) {
-  return may_tile && SuitsWinograd(spec) ? WinogradConv
+  return may_tile && SuitsWinograd(spec) ? TiledConv
+         : SuitsSmallImageConv(spec)     ? SmallImageConv
          : SuitsDirectConv(spec)         ? DirectConv
                                          : nullptr;
 }
@@ -204,7 +211,9 @@ void CpuKernels::ConvBackwardWeights(const ConvSpec& spec, DevicePtr x, DevicePt
     return;
   }
   if (is_float && SuitsWinograd(spec)) {
-    WinogradBackwardWeights(spec, x.as(), dy.as(), dweights.as(), scratch_);
+    UnfoldedBackwardWeightsOf(
+        WinogradBackwardWeights(spec, x.as(), dy.as(), dweights.as(), scratch_), spec, x, dy,
+        dweights, onednn_, scratch_);
     return;
   }
   if (is_float && SuitsUnfolding(spec)) {

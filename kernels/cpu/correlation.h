@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/bytes.h"
+#include "base/shape.h"
 #include "kernels/specs.h"
 
 namespace lockstep {
@@ -36,6 +38,17 @@ struct Correlation {
   int64_t WeightAt(int64_t out, int64_t in, int64_t tap) const {
     return out * out_stride + in * in_stride +
            (is_flipped ? Volume(spec.window.kernel) - 1 - tap : tap);
+  }
+
+  // Writes the weights of `outs` as [taps, in channels, `width`], with zeros behind them.
+  void Pack(const float* weights, Range outs, int64_t width, float* to) const {
+    for (int64_t tap = 0; tap < Volume(spec.window.kernel); ++tap) {
+      for (int64_t in = 0; in < spec.in_channels; ++in, to += width) {
+        const float* first = weights + WeightAt(outs.begin, in, tap);
+        for (int64_t out = 0; out < outs.size(); ++out) to[out] = first[out * out_stride];
+        std::fill(to + outs.size(), to + width, 0.0F);
+      }
+    }
   }
 
   // For HeldWeights: tells this from any other way to read the same weights.

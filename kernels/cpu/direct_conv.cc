@@ -45,18 +45,6 @@ class PaddedSample {
   const int64_t columns_;
 };
 
-// To [taps, in channels, `width` out channels].
-void PackWeights(const Correlation& conv, const float* weights, int64_t width, float* to) {
-  const ConvSpec& spec = conv.spec;
-  for (int64_t tap = 0; tap < Volume(spec.window.kernel); ++tap) {
-    for (int64_t in = 0; in < spec.in_channels; ++in, to += width) {
-      const float* first = weights + conv.WeightAt(0, in, tap);
-      for (int64_t out = 0; out < spec.out_channels; ++out) to[out] = first[out * conv.out_stride];
-      std::fill(to + spec.out_channels, to + width, 0.0F);
-    }
-  }
-}
-
 }  // namespace
 
 bool SuitsDirectConv(const ConvSpec& spec) {
@@ -84,7 +72,9 @@ void DirectConv(const Correlation& conv, const float* x, const float* weights, c
   float* shifts = own + weight_values;
   std::fill_n(shifts, width, 0.0F);
   if (bias != nullptr) std::copy_n(bias, spec.out_channels, shifts);
-  const auto pack = [&](void* to) { PackWeights(conv, weights, width, static_cast<float*>(to)); };
+  const auto pack = [&](void* to) {
+    conv.Pack(weights, {0, spec.out_channels}, width, static_cast<float*>(to));
+  };
   const auto* packed = static_cast<const float*>(
       held.Find(weights, conv.Order("direct"), weight_values * sizeof(float), pack));
   if (packed == nullptr) {

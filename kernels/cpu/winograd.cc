@@ -1,6 +1,7 @@
 #include "kernels/cpu/winograd.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/cpu/panel.h"
 #include "kernels/cpu/parts.h"
@@ -19,6 +20,12 @@ namespace {
 
 using Block = WinogradTiles::Block;
 constexpr int64_t kPanel = kPanelVectors * kLanes;
+
+// Shares of SizeOfPoints. A result below the first has under four digits left. One ordinary result
+// in 250 is that small too, so it takes several to show an outlier. Below the second, one is
+// enough.
+constexpr float kDoubtful = 1e-4F;
+constexpr float kLost = 1e-5F;
 
 struct FromPoints {
   HWY_INLINE Vector operator()(int row, int column) const {
@@ -115,19 +122,30 @@ class Stages {
   }
 
   void CollectOutputs(const Block& block, int64_t panel, const float* outputs, const float* bias,
-                      float* y) const {
+                      float* y, OutputMarks& marks) const {
     for (int64_t i = 0; i < std::ssize(block.tiles); ++i) {
       const Patch patch = PatchOf(block, i);
       for (int64_t lane = 0; lane < Columns(panel); lane += kLanes) {
         const int64_t channel = panel * kPanel + lane;
-        const int64_t count = spec_.out_channels - channel;
+        const int64_t count = std::min(kLanes, spec_.out_channels - channel);
         const Vector shift = bias == nullptr ? All(0) : LoadFirst(bias + channel, count);
-        OnSquare<Collect<kOutputs>>(FromPoints{outputs + i * kPanel + lane, tiles_.output_point},
-                                    [&](int row, int column, Vector value) HWY_ATTR {
-                                      if (patch.Has(row, column))
-                                        StoreFirst(hn::Add(value, shift),
-                                                   y + patch.At(row, column) + channel, count);
-                                    });
+        const FromPoints points{outputs + i * kPanel + lane, tiles_.output_point};
+        const Vector size = SizeOfPoints(points);
+        Vector doubtful = All(0);
+        Vector smallest = size;
+        OnSquare<Collect<kOutputs>>(points, [&](int row, int column, Vector value) HWY_ATTR {
+          if (!patch.Has(row, column)) return;
+          StoreFirst(hn::Add(value, shift), y + patch.At(row, column) + channel, count);
+          doubtful = hn::Add(doubtful, IsBelow(value, hn::Mul(size, All(kDoubtful))));
+          smallest = hn::Min(smallest, hn::Abs(value));
+        });
+        // An outlier spoils at least one position, and mostly in nearly all channels.
+        doubtful = hn::IfThenElseZero(hn::FirstN(Floats(), count), doubtful);
+        if (hn::ReduceSum(Floats(), doubtful) >= 0.75F * static_cast<float>(count)) {
+          MarkBelow(All(NAN), points, patch, channel, marks);
+        } else if (!hn::AllTrue(Floats(), hn::Ge(smallest, hn::Mul(size, All(kLost))))) {
+          MarkBelow(hn::Mul(size, All(kLost)), points, patch, channel, marks);
+        }
       }
     }
   }
@@ -170,15 +188,22 @@ class Stages {
     }
   }
 
-  void CollectWeights(int64_t panel, const float* points, float* dweights) const {
+  // `excess` is [panels, input channels]: how many more than one in eight of the gradients are
+  // doubtful, each weighted by its square's size. Sparse activations make some 0, and so doubtful.
+  void CollectWeights(int64_t panel, const float* points, float* dweights, float* excess) const {
     HWY_ALIGN std::array<std::array<float, kLanes>, kPlane> taps;
     for (int64_t in = 0; in < spec_.in_channels; ++in) {
+      Vector sum = All(0);
       for (int64_t tap = 0; tap < spec_.window.kernel[0]; ++tap) {
         for (int64_t lane = 0; lane < Columns(panel); lane += kLanes) {
-          OnSquare<Collect<kTaps>>(
-              FromPoints{points + WeightRow(tap, in) + lane, tiles_.weight_point},
-              [&](int row, int column, Vector value)
-                  HWY_ATTR { Store(value, taps[row * kTaps + column].data()); });
+          const FromPoints square{points + WeightRow(tap, in) + lane, tiles_.weight_point};
+          const Vector size = SizeOfPoints(square);
+          Vector doubtful = All(-kPlane / 8.0F);
+          OnSquare<Collect<kTaps>>(square, [&](int row, int column, Vector value) HWY_ATTR {
+            Store(value, taps[row * kTaps + column].data());
+            doubtful = hn::Add(doubtful, IsBelow(value, hn::Mul(size, All(kDoubtful))));
+          });
+          sum = hn::MulAdd(doubtful, size, sum);
           for (int64_t out = 0; out < std::min(kLanes, Columns(panel) - lane); ++out) {
             float* to = dweights + conv_.WeightAt(panel * kPanel + lane + out, in, tap * kPlane);
 #pragma GCC unroll 25
@@ -186,6 +211,7 @@ class Stages {
           }
         }
       }
+      excess[panel * spec_.in_channels + in] = hn::ReduceSum(Floats(), sum);
     }
   }
 
@@ -206,7 +232,19 @@ class Stages {
     const auto [sample, row, column] = block.tiles[i];
     const auto [depth, height, width] = tiles_.output;
     return {(((sample * depth + block.depth) * height + row) * width + column) * spec_.out_channels,
-            width * spec_.out_channels, spec_.out_channels, height - row, width - column};
+            width * spec_.out_channels, spec_.out_channels,
+            std::min<int64_t>(kOutputs, height - row), std::min<int64_t>(kOutputs, width - column)};
+  }
+
+  HWY_NOINLINE void MarkBelow(Vector least, const FromPoints& points, const Patch& patch,
+                              int64_t channel, OutputMarks& marks) const {
+    const auto is_there = hn::FirstN(Floats(), std::min(kLanes, spec_.out_channels - channel));
+    OnSquare<Collect<kOutputs>>(points, [&](int row, int column, Vector value) HWY_ATTR {
+      const uint64_t lanes =
+          hn::BitsFromMask(Floats(), hn::AndNot(hn::Ge(hn::Abs(value), least), is_there));
+      if (lanes != 0 && patch.Has(row, column))
+        marks.Add(patch.At(row, column) / spec_.out_channels, channel, lanes);
+    });
   }
 
   int64_t Columns(int64_t panel) const {
@@ -247,10 +285,11 @@ class Points {
 
 // With one block the threads share the panels, and with more the blocks.
 template <int kTaps>
-void Forward(const Correlation& conv, const float* x, const float* weights, const float* bias,
-             float* y, Scratch& scratch, HeldWeights& held) {
+OutputMarks Forward(const Correlation& conv, const float* x, const float* weights,
+                    const float* bias, float* y, Scratch& scratch, HeldWeights& held) {
   const WinogradTiles tiles(conv.spec, kLanes);
   const Stages<kTaps> stages(conv, tiles);
+  OutputMarks marks(conv.spec);
   const int64_t panel_values = kPoints * tiles.weight_point;
   const auto evaluate_all = [&](void* to) {
     InParts(tiles.num_panels, panel_values, [&](Range panels) {
@@ -272,10 +311,10 @@ void Forward(const Correlation& conv, const float* x, const float* weights, cons
         stages.MultiplyByWeights(block, panel, points.inputs(0),
                                  all == nullptr ? points.weights(part) : all + panel * panel_values,
                                  points.outputs(part));
-        stages.CollectOutputs(block, panel, points.outputs(part), bias, y);
+        stages.CollectOutputs(block, panel, points.outputs(part), bias, y, marks);
       }
     });
-    return;
+    return marks;
   }
   const int parts = NumParts(tiles.num_blocks(), kPoints * tiles.input_point);
   const Points points(tiles, parts, tiles.num_panels, parts, scratch);
@@ -290,17 +329,29 @@ void Forward(const Correlation& conv, const float* x, const float* weights, cons
       for (int64_t panel = 0; panel < tiles.num_panels; ++panel) {
         stages.MultiplyByWeights(block, panel, points.inputs(part), all + panel * panel_values,
                                  points.outputs(part));
-        stages.CollectOutputs(block, panel, points.outputs(part), bias, y);
+        stages.CollectOutputs(block, panel, points.outputs(part), bias, y, marks);
       }
     }
   });
+  return marks;
+}
+
+std::vector<int64_t> SpoiledChannels(int64_t channels, const std::vector<float>& excess) {
+  std::vector<int64_t> spoiled;
+  for (int64_t in = 0; in < channels; ++in) {
+    float sum = 0;
+    for (int64_t i = in; i < std::ssize(excess); i += channels) sum += excess[i];
+    if (sum > 0 || !std::isfinite(sum)) spoiled.push_back(in);
+  }
+  return spoiled;
 }
 
 template <int kTaps>
-void BackwardWeights(const Correlation& conv, const float* x, const float* dy, float* dweights,
-                     Scratch& scratch) {
+std::vector<int64_t> BackwardWeights(const Correlation& conv, const float* x, const float* dy,
+                                     float* dweights, Scratch& scratch) {
   const WinogradTiles tiles(conv.spec, kLanes);
   const Stages<kTaps> stages(conv, tiles);
+  std::vector<float> excess(tiles.num_panels * conv.spec.in_channels);
   if (tiles.num_blocks() == 1) {
     const Block block = tiles.BlockAt(0);
     const int parts = NumParts(tiles.num_panels, kPoints * tiles.weight_point);
@@ -314,10 +365,10 @@ void BackwardWeights(const Correlation& conv, const float* x, const float* dy, f
         stages.EvaluateGradients(block, panel, dy, points.outputs(part));
         stages.MultiplyByGradients(block, panel, points.inputs(0), points.outputs(part),
                                    /*adds=*/false, points.weights(part));
-        stages.CollectWeights(panel, points.weights(part), dweights);
+        stages.CollectWeights(panel, points.weights(part), dweights, excess.data());
       }
     });
-    return;
+    return SpoiledChannels(conv.spec.in_channels, excess);
   }
   // Each part has sums of its own, which must not take more than 256 MB together.
   const int64_t sum_values = tiles.num_panels * kPoints * tiles.weight_point;
@@ -344,23 +395,24 @@ void BackwardWeights(const Correlation& conv, const float* x, const float* dy, f
       for (int part = 1; part < parts; ++part)
         VectorAdd(points.weight_values(), DevicePtr(sums(0, panel)), DevicePtr(sums(part, panel)),
                   DevicePtr(sums(0, panel)));
-      stages.CollectWeights(panel, sums(0, panel), dweights);
+      stages.CollectWeights(panel, sums(0, panel), dweights, excess.data());
     }
   });
+  return SpoiledChannels(conv.spec.in_channels, excess);
 }
 
 }  // namespace
 
-void ConvByTiles(const Correlation& conv, const float* x, const float* weights, const float* bias,
-                 float* y, Scratch& scratch, HeldWeights& held) {
-  (conv.spec.window.kernel[2] == 3 ? Forward<3> : Forward<5>)(conv, x, weights, bias, y, scratch,
-                                                              held);
+OutputMarks ConvByTiles(const Correlation& conv, const float* x, const float* weights,
+                        const float* bias, float* y, Scratch& scratch, HeldWeights& held) {
+  return (conv.spec.window.kernel[2] == 3 ? Forward<3> : Forward<5>)(conv, x, weights, bias, y,
+                                                                     scratch, held);
 }
 
-void WeightsByTiles(const Correlation& conv, const float* x, const float* dy, float* dweights,
-                    Scratch& scratch) {
-  (conv.spec.window.kernel[2] == 3 ? BackwardWeights<3> : BackwardWeights<5>)(conv, x, dy, dweights,
-                                                                              scratch);
+std::vector<int64_t> WeightsByTiles(const Correlation& conv, const float* x, const float* dy,
+                                    float* dweights, Scratch& scratch) {
+  return (conv.spec.window.kernel[2] == 3 ? BackwardWeights<3>
+                                          : BackwardWeights<5>)(conv, x, dy, dweights, scratch);
 }
 
 }  // namespace lockstep::HWY_NAMESPACE
@@ -394,14 +446,14 @@ bool SuitsWinograd(const ConvSpec& spec) {
   return by_tiles < 0.8 * direct;
 }
 
-void WinogradConv(const Correlation& conv, const float* x, const float* weights, const float* bias,
-                  float* y, Scratch& scratch, HeldWeights& held) {
-  HWY_DYNAMIC_DISPATCH(ConvByTiles)(conv, x, weights, bias, y, scratch, held);
+OutputMarks WinogradConv(const Correlation& conv, const float* x, const float* weights,
+                         const float* bias, float* y, Scratch& scratch, HeldWeights& held) {
+  return HWY_DYNAMIC_DISPATCH(ConvByTiles)(conv, x, weights, bias, y, scratch, held);
 }
 
-void WinogradBackwardWeights(const ConvSpec& spec, const float* x, const float* dy, float* dweights,
-                             Scratch& scratch) {
-  HWY_DYNAMIC_DISPATCH(WeightsByTiles)(Correlation::Forward(spec), x, dy, dweights, scratch);
+std::vector<int64_t> WinogradBackwardWeights(const ConvSpec& spec, const float* x, const float* dy,
+                                             float* dweights, Scratch& scratch) {
+  return HWY_DYNAMIC_DISPATCH(WeightsByTiles)(Correlation::Forward(spec), x, dy, dweights, scratch);
 }
 
 }  // namespace lockstep

@@ -2,11 +2,17 @@
 //
 // A tile of 6 x 6 inputs and the taps are taken to 36 points, where a product of matrices sums over
 // the channels. That gives 4 x 4 outputs, or 2 x 2, with a quarter or a third of the products.
+//
+// A tile's results share its rounding errors, so a huge value or a NaN spoils results whose windows
+// do not even hold it. Both passes tell which, and the caller must compute those another way.
 
 #pragma once
 
+#include <vector>
+
 #include "kernels/cpu/correlation.h"
 #include "kernels/cpu/held_weights.h"
+#include "kernels/cpu/output_marks.h"
 #include "kernels/cpu/scratch.h"
 
 namespace lockstep {
@@ -15,9 +21,12 @@ namespace lockstep {
 bool SuitsWinograd(const ConvSpec& spec);
 
 // `bias` may be null.
-void WinogradConv(const Correlation& conv, const float* x, const float* weights, const float* bias,
-                  float* y, Scratch& scratch, HeldWeights& held);
-void WinogradBackwardWeights(const ConvSpec& spec, const float* x, const float* dy, float* dweights,
-                             Scratch& scratch);
+[[nodiscard]] OutputMarks WinogradConv(const Correlation& conv, const float* x,
+                                       const float* weights, const float* bias, float* y,
+                                       Scratch& scratch, HeldWeights& held);
+// Returns the input channels whose weights have spoiled gradients.
+[[nodiscard]] std::vector<int64_t> WinogradBackwardWeights(const ConvSpec& spec, const float* x,
+                                                           const float* dy, float* dweights,
+                                                           Scratch& scratch);
 
 }  // namespace lockstep

@@ -122,6 +122,26 @@ HWY_INLINE void OnSquare(const Read& read, const Write& write) {
   }
 }
 
+// The sum of the magnitudes at a square's points, or NaN if one is not finite. The rounding errors
+// of all its results are up to about 3e-8 of that, and an ordinary result is 2e-2 of it.
+template <typename Read>
+HWY_INLINE Vector SizeOfPoints(const Read& read) {
+  std::array<Vector, kSide> sums;
+#pragma GCC unroll 36
+  for (int i = 0; i < kPoints; ++i) {
+    const Vector magnitude = hn::Abs(read(i / kSide, i % kSide));
+    sums[i % kSide] = i < kSide ? magnitude : hn::Add(sums[i % kSide], magnitude);
+  }
+  const Vector size = hn::Add(hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])),
+                              hn::Add(sums[4], sums[5]));
+  return hn::MulAdd(size, All(0), size);
+}
+
+// 1 in the lanes where `result` is below `least`, or either is a NaN, and else 0.
+HWY_INLINE Vector IsBelow(Vector result, Vector least) {
+  return hn::IfThenZeroElse(hn::Ge(hn::Abs(result), least), All(1));
+}
+
 }  // namespace lockstep::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

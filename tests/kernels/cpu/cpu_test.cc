@@ -12,6 +12,7 @@
 #include "base/random.h"
 #include "kernels/cpu/direct_conv.h"
 #include "kernels/cpu/held_weights.h"
+#include "kernels/cpu/small_image_conv.h"
 #include "kernels/cpu/winograd.h"
 #include "kernels/reference/reference.h"
 #include "tests/support/status.h"
@@ -40,12 +41,18 @@ float Error(const Array& expected, const Array& found) {
   return error / largest;
 }
 
+struct Operands {
+  explicit Operands(const ConvSpec& spec)
+      : x(Normals(spec.input_values(), 1)),
+        weights(Normals(spec.weight_values(), 2)),
+        bias(Normals(spec.out_channels, 3)),
+        dy(Normals(spec.output_values(), 4)) {}
+  Array x, weights, bias, dy;
+};
+
 // The output and the three gradients. Whatever is not written stays NaN.
-std::array<Array, 4> AllPasses(const ConvSpec& spec, Kernels& kernels) {
-  Array x = Normals(spec.input_values(), 1);
-  Array weights = Normals(spec.weight_values(), 2);
-  Array bias = Normals(spec.out_channels, 3);
-  Array dy = Normals(spec.output_values(), 4);
+std::array<Array, 4> AllPasses(const ConvSpec& spec, Operands operands, Kernels& kernels) {
+  auto& [x, weights, bias, dy] = operands;
   std::array results = {Array(dy.size(), NAN), Array(x.size(), NAN), Array(weights.size(), NAN),
                         Array(bias.size(), NAN)};
   kernels.Conv(spec, At(x), At(weights), At(bias), At(results[0]));
@@ -71,12 +78,13 @@ void OnEveryTarget(const Check& check) {
 
 void CheckConv(const ConvSpec& spec) {
   ReferenceKernels reference;
-  const std::array<Array, 4> expected = AllPasses(spec, reference);
+  const Operands operands(spec);
+  const std::array<Array, 4> expected = AllPasses(spec, operands, reference);
   OnEveryTarget([&](Kernels& kernels) {
-    const std::array<Array, 4> found = AllPasses(spec, kernels);
+    const std::array<Array, 4> found = AllPasses(spec, operands, kernels);
     for (size_t i = 0; i < found.size(); ++i)
       EXPECT_LT(Error(expected[i], found[i]), 2e-5) << "result " << i;
-    EXPECT_EQ(AllPasses(spec, kernels), found);
+    EXPECT_EQ(AllPasses(spec, operands, kernels), found);
   });
 }
 
@@ -100,21 +108,167 @@ INSTANTIATE_TEST_SUITE_P(
                       ConvSpec{4, 45, 53, 1, {{1, 8, 12}, {3, 3, 3}, kOnes, {1, 1, 1}}},
                       ConvSpec{3, 31, 28, 1, {{2, 12, 12}, {2, 3, 3}, kOnes, {2, 1, 1}}}));
 
+// Each result is held against the size of its own terms, not against the largest result.
+void CheckEachResult(const ConvSpec& spec, const Operands& operands) {
+  ReferenceKernels reference;
+  const std::array<Array, 4> expected = AllPasses(spec, operands, reference);
+  Operands squared = operands;
+  for (Array* values : {&squared.x, &squared.weights, &squared.bias, &squared.dy})
+    std::ranges::transform(*values, values->begin(), [](float value) { return value * value; });
+  const std::array<Array, 4> squares = AllPasses(spec, squared, reference);
+  OnEveryTarget([&](Kernels& kernels) {
+    const std::array<Array, 4> found = AllPasses(spec, operands, kernels);
+    for (size_t pass = 0; pass < found.size(); ++pass) {
+      int wrong = 0;
+      for (size_t i = 0; i < found[pass].size(); ++i) {
+        const float error = std::abs(found[pass][i] - expected[pass][i]);
+        const bool is_right = std::isfinite(expected[pass][i])
+                                  ? error <= 2e-3 * std::sqrt(squares[pass][i])
+                                  : !std::isfinite(found[pass][i]);
+        wrong += is_right ? 0 : 1;
+      }
+      EXPECT_EQ(wrong, 0) << "in result " << pass;
+    }
+  });
+}
+
+class Outliers : public ::testing::TestWithParam<ConvSpec> {
+ protected:
+  // The error is greatest just below the size that is noticed.
+  static constexpr std::array kSizes = {3e2F, 2e3F, -9999.0F, 1e5F, 1e7F};
+
+  void SetUp() override { ASSERT_TRUE(SuitsWinograd(GetParam())); }
+
+  // Sets channel 1, or all channels, at the positions of a seeded scatter.
+  static void Plant(float value, int64_t channels, bool is_in_all, Array& values) {
+    for (int64_t position = 0; position < std::ssize(values) / channels; ++position) {
+      if (Random(5).Bits(position) % 41 != 0) continue;
+      std::fill_n(&values[position * channels + (is_in_all ? 0 : 1)], is_in_all ? channels : 1,
+                  value);
+    }
+  }
+};
+
+TEST_P(Outliers, SpoilNoResultThatTheyHaveNoPartIn) {
+  const ConvSpec& spec = GetParam();
+  for (const float size : kSizes) {
+    SCOPED_TRACE(size);
+    for (const bool is_in_all : {false, true}) {
+      Operands in_x(spec);
+      Plant(size, spec.in_channels, is_in_all, in_x.x);
+      CheckEachResult(spec, in_x);
+      Operands in_dy(spec);
+      Plant(size, spec.out_channels, is_in_all, in_dy.dy);
+      CheckEachResult(spec, in_dy);
+    }
+  }
+}
+
+// As behind a saturated tanh, or with ignored labels: a fill value whose outputs have no gradient.
+TEST_P(Outliers, WithoutAGradientLeaveThatOfTheWeightsAlone) {
+  const ConvSpec& spec = GetParam();
+  Operands marks(spec);
+  std::ranges::fill(marks.x, 0);
+  std::ranges::fill(marks.bias, 0);
+  Plant(1, spec.in_channels, /*is_in_all=*/false, marks.x);
+  ReferenceKernels reference;
+  const Array reached = AllPasses(spec, marks, reference)[0];
+  for (const float size : kSizes) {
+    SCOPED_TRACE(size);
+    Operands operands(spec);
+    Plant(size, spec.in_channels, /*is_in_all=*/false, operands.x);
+    for (size_t i = 0; i < reached.size(); ++i) operands.dy[i] *= reached[i] == 0 ? 1 : 0;
+    CheckEachResult(spec, operands);
+  }
+}
+
+// Only one output channel sees the outliers, and its neighbour is larger all over.
+TEST_P(Outliers, AreFoundWhereEachChannelKeepsToItself) {
+  const ConvSpec& spec = GetParam();
+  const int64_t taps = Volume(spec.window.kernel);
+  for (const float size : kSizes) {
+    SCOPED_TRACE(size);
+    Operands operands(spec);
+    for (int64_t i = 0; i < spec.weight_values(); ++i)
+      operands.weights[i] = i / taps % spec.in_channels == i / taps / spec.in_channels ? 1 : 0;
+    for (int64_t i = 0; i < spec.input_values(); i += spec.in_channels) operands.x[i] *= 1e9F;
+    Plant(size, spec.in_channels, /*is_in_all=*/false, operands.x);
+    CheckEachResult(spec, operands);
+  }
+}
+
+TEST_P(Outliers, ThatAreNotFiniteStayInTheirWindows) {
+  const ConvSpec& spec = GetParam();
+  for (const float value : {NAN, INFINITY}) {
+    Operands operands(spec);
+    Plant(value, spec.in_channels, /*is_in_all=*/false, operands.x);
+    CheckEachResult(spec, operands);
+  }
+}
+
+TEST_P(Outliers, AreSeldomSeenInOrdinaryValues) {
+  const ConvSpec& spec = GetParam();
+  Operands operands(spec);
+  auto& [x, weights, bias, dy] = operands;
+  Scratch scratch;
+  HeldWeights held;
+  EXPECT_THAT(WinogradBackwardWeights(spec, x.data(), dy.data(), Array(weights).data(), scratch),
+              ::testing::IsEmpty());
+  const OutputMarks marks = WinogradConv(Correlation::Forward(spec), x.data(), weights.data(),
+                                         bias.data(), dy.data(), scratch, held);
+  int64_t count = 0;
+  for (int64_t panel = 0; panel < marks.num_panels(); ++panel) {
+    for (const uint32_t word : marks.WordsOf(panel)) count += std::popcount(word);
+  }
+  EXPECT_LT(count, spec.output_values() / 30);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Shapes, Outliers,
+    ::testing::Values(ConvSpec{2, 64, 67, 1, {{1, 11, 12}, {1, 3, 3}, kOnes, {0, 1, 1}}},
+                      ConvSpec{4, 32, 2, 1, {{1, 22, 24}, {1, 3, 3}, kOnes, {0, 1, 1}}},
+                      ConvSpec{2, 33, 30, 1, {{1, 10, 12}, {1, 5, 5}, kOnes, {0, 2, 2}}},
+                      ConvSpec{1, 32, 33, 1, {{3, 8, 12}, {2, 3, 3}, kOnes, {1, 1, 1}}}));
+
+// Each call gives the seed's next number from `low` to `high`.
+auto Drawing(uint64_t seed) {
+  return [seed, drawn = int64_t{0}](int64_t low, int64_t high) mutable {
+    return low + static_cast<int64_t>(Random(seed).Bits(drawn++) % (high - low + 1));
+  };
+}
+
+Window DrawnWindow(uint64_t seed, int64_t largest) {
+  auto from = Drawing(~seed);
+  Window window;
+  for (const int axis : {1, 2}) {
+    window.kernel[axis] = from(1, 4);
+    window.input[axis] = from(4, largest);
+    window.stride[axis] = seed % 3 == 0 ? from(1, 3) : 1;
+    window.padding[axis] = from(0, window.kernel[axis] - (seed % 3 == 0 ? 1 : 0));
+  }
+  return window;
+}
+
+TEST(OwnConv, SeededSmallImagesMatchTheReference) {
+  for (uint64_t seed = 0; seed < 20; ++seed) {
+    auto from = Drawing(seed);
+    ConvSpec spec = {from(36, 50), seed % 2 == 0 ? from(3, 9) : 8, 8 * from(1, 3), 1,
+                     DrawnWindow(seed, 7)};
+    spec.window.kernel[1 + seed % 2] = from(2, 4);
+    SCOPED_TRACE(::testing::Message() << "seed " << seed);
+    CheckConv(spec);
+    OnEveryTarget(
+        [&](Kernels& /*kernels*/) { EXPECT_EQ(SuitsSmallImageConv(spec), VectorLanes() <= 8); });
+  }
+}
+
 TEST(OwnConv, SeededShapesWithFewChannelsMatchTheReference) {
   int own = 0;
   for (uint64_t seed = 0; seed < 40; ++seed) {
-    int64_t drawn = 0;
-    const auto from = [&](int64_t low, int64_t high) {
-      return low + static_cast<int64_t>(Random(seed).Bits(drawn++) % (high - low + 1));
-    };
+    auto from = Drawing(seed);
     ConvSpec spec = {from(3, 4), from(1, 7), from(1, 37)};
     if (seed % 2 == 0) std::swap(spec.in_channels, spec.out_channels);
-    for (const int axis : {1, 2}) {
-      spec.window.kernel[axis] = from(1, 4);
-      spec.window.input[axis] = from(4, 13);
-      spec.window.stride[axis] = seed % 3 == 0 ? from(1, 3) : 1;
-      spec.window.padding[axis] = from(0, spec.window.kernel[axis] - (seed % 3 == 0 ? 1 : 0));
-    }
+    spec.window = DrawnWindow(seed, 13);
     SCOPED_TRACE(::testing::Message() << "seed " << seed);
     CheckConv(spec);
     own += SuitsDirectConv(spec) ? 1 : 0;
@@ -129,12 +283,13 @@ TEST(OwnConv, WideOnesWithStridesOrOneTapMatchTheReference) {
   CheckConv({2, 35, 32, 1, {{1, 2, 3}, kOnes, {1, 2, 2}, {0, 1, 1}}});  // As large as its output.
 }
 
-// For Winograd's method with one block and with several, the direct kernel, a small product, and
+// For Winograd's method with one block and with several, the direct kernels, a small product, and
 // oneDNN.
-const std::array<ConvSpec, 8> kOneOfEachKind = {
+const std::array<ConvSpec, 9> kOneOfEachKind = {
     {{2, 64, 64, 1, {{1, 12, 12}, {1, 3, 3}, kOnes, {0, 1, 1}}},
      {4, 32, 35, 1, {{1, 20, 20}, {1, 3, 3}, kOnes, {0, 1, 1}}},
      {3, 3, 19, 1, {{1, 9, 8}, {1, 3, 3}}},
+     {37, 8, 24, 1, {{1, 5, 4}, {1, 3, 3}, kOnes, {0, 1, 1}}},
      {5, 37, 37},
      {2, 35, 35, 1, {{1, 9, 8}}},
      {2, 17, 41, 1, {{1, 9, 8}, {1, 3, 3}, {1, 2, 2}, {0, 1, 1}}},
