@@ -276,3 +276,16 @@ lockstep_status lockstep_save(lockstep_store* store, const char* path) {
 lockstep_status lockstep_load(lockstep_store* store, const char* path) {
   return With(store, path, [&](KeyClient& client) { return lockstep::LoadKeys(client, path); });
 }
+
+// These two are no public interface. With them, Python checks a whole list before it begins.
+extern "C" lockstep_status lockstep_check_init(lockstep_store* store, const char* key,
+                                               const int64_t* shape, int num_axes) {
+  return With(store, key,
+              [&](KeyClient& client) { return client.CheckInit(key, {shape, shape + num_axes}); });
+}
+
+extern "C" lockstep_status lockstep_check_rows(lockstep_store* store, const char* key,
+                                               const int64_t* ids, size_t num_ids, size_t count) {
+  return With(store, key,
+              [&](KeyClient& client) { return client.CheckRows(key, {ids, num_ids}, count); });
+}

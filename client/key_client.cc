@@ -49,6 +49,17 @@ bool Interfere(std::span<const KeyClient::Transfer> transfers) {
   return false;
 }
 
+proto::TensorSpec DenseSpec(const std::string& name, const Shape& shape) {
+  proto::TensorSpec spec;
+  spec.set_name(name);
+  spec.set_kind(proto::TensorSpec::WEIGHT);
+  spec.mutable_shape()->Assign(shape.begin(), shape.end());
+  return spec;
+}
+
+// In the arena.
+size_t RoomFor(const KeyLayout& layout) { return layout.is_table() ? 0 : layout.padded_values(); }
+
 }  // namespace
 
 KeyClient::KeyClient(std::unique_ptr<Connections> connections, proto::Setup setup, Segment arena)
@@ -78,18 +89,23 @@ absl::StatusOr<std::unique_ptr<KeyClient>> KeyClient::Join(std::unique_ptr<Conne
   return std::unique_ptr<KeyClient>(new KeyClient(std::move(connections), setup, std::move(arena)));
 }
 
-absl::StatusOr<KeyClient::Key*> KeyClient::Declare(const proto::TensorSpec& spec, uint64_t seed) {
+absl::StatusOr<KeyLayout> KeyClient::LayoutOfNew(const proto::TensorSpec& spec) const {
   constexpr size_t kLongestName = 1000;
   if (spec.name().empty() || spec.name().size() > kLongestName)
     return BadInput("a key's name must have from 1 to ", kLongestName, " bytes");
   if (keys_.contains(spec.name()))
     return BadInput(TheKey(spec.name()), " has been initialised already");
-  ASSIGN_OR_RETURN(const KeyLayout layout, KeyLayout::Make(spec, setup_.servers_size()));
-  const size_t room = layout.is_table() ? 0 : layout.padded_values();
-  if (room > free_arena_.size())
+  ASSIGN_OR_RETURN(KeyLayout layout, KeyLayout::Make(spec, setup_.servers_size()));
+  if (RoomFor(layout) > free_arena_.size())
     return BadInput("a worker's keys may have ",
                     BytesText(static_cast<int64_t>(arena_.bytes().size())), " in all; make ",
                     Quoted(spec.name()), " a table with init_rows");
+  return layout;
+}
+
+absl::StatusOr<KeyClient::Key*> KeyClient::Declare(const proto::TensorSpec& spec, uint64_t seed) {
+  ASSIGN_OR_RETURN(const KeyLayout layout, LayoutOfNew(spec));
+  const size_t room = RoomFor(layout);
   proto::KeyMessage message;
   *message.mutable_declare()->mutable_tensor() = spec;
   message.mutable_declare()->set_seed(seed);
@@ -143,13 +159,13 @@ void KeyClient::AttachValues(Key& key, int piece, bool may_compress, KeyQueue::P
   }
 }
 
+absl::Status KeyClient::CheckInit(const std::string& name, const Shape& shape) const {
+  return LayoutOfNew(DenseSpec(name, shape)).status();
+}
+
 absl::Status KeyClient::Init(const std::string& name, const Shape& shape,
                              std::span<const float> values) {
-  proto::TensorSpec spec;
-  spec.set_name(name);
-  spec.set_kind(proto::TensorSpec::WEIGHT);
-  spec.mutable_shape()->Assign(shape.begin(), shape.end());
-  ASSIGN_OR_RETURN(Key * key, Declare(spec, 0));
+  ASSIGN_OR_RETURN(Key * key, Declare(DenseSpec(name, shape), 0));
   const bool gives = rank() == 0;
   if (gives) std::ranges::copy(values, key->buffer.begin());
   key->last_push = queue_.Begin(absl::StrCat("worker 0 to initialise ", TheKey(name)), 0);

@@ -52,6 +52,11 @@ class KeyClient {
   absl::Status Init(const std::string& name, const Shape& shape, std::span<const float> values);
   absl::Status InitRows(const std::string& name, int64_t rows, int64_t width, float deviation,
                         uint64_t seed);
+  // What Init and PushRows would say to these arguments. Neither changes anything.
+  absl::Status CheckInit(const std::string& name, const Shape& shape) const;
+  absl::Status CheckRows(const std::string& name, std::span<const int64_t> ids, size_t values) {
+    return FindRows(name, ids, values).status();
+  }
   absl::Status SetOptimizer(const proto::Optimizer& optimizer);
   absl::Status SetRate(double rate);
   absl::Status SetCompression(const std::string& type, double threshold);
@@ -85,6 +90,7 @@ class KeyClient {
  private:
   KeyClient(std::unique_ptr<Connections> connections, proto::Setup setup, Segment arena);
 
+  absl::StatusOr<KeyLayout> LayoutOfNew(const proto::TensorSpec& spec) const;
   absl::StatusOr<Key*> Declare(const proto::TensorSpec& spec, uint64_t seed);
   absl::StatusOr<Key*> Find(std::string_view name, bool is_table);
   absl::StatusOr<Key*> FindRows(const std::string& name, std::span<const int64_t> ids,

@@ -53,19 +53,34 @@ def _converted(arrays: Sequence[Array], convert: Callable[[Array], NDArray[np.fl
     return done
 
 
-def to_read(value: Array) -> NDArray[np.float32]:
+def _check_plain(tensor: Any) -> None:
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
+        raise UsageError("a tensor must be dense; a table's rows go with row_ids=")
+    if tensor.is_meta or tensor.is_quantized:
+        raise UsageError("a tensor must hold its values, which one on the meta device or a quantized one does not")
+
+
+def _as_array(value: Array) -> NDArray[Any]:
     if is_tensor(value):
-        if value.is_sparse or value.is_complex():
-            raise UsageError("a tensor must be dense and real; push a table's rows with row_ids=")
-        value = value.detach().float().cpu().numpy()
-    array = np.asarray(value)
+        _check_plain(value)
+        if value.is_complex():
+            raise UsageError(f"a tensor must hold real numbers, not {value.dtype}")
+        return np.asarray((value.detach().float() if value.is_floating_point() else value).numpy(force=True))
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:  # The last is from tensors in a list.
+        raise UsageError(f"this {type(value).__name__} makes no array: {error}") from None
+
+
+def to_read(value: Array) -> NDArray[np.float32]:
+    array = _as_array(value)
     if array.dtype.kind not in "fiub":
         raise UsageError(f"an array must hold real numbers, not {array.dtype}")
     return np.require(array, np.float32, ["C", "A"])
 
 
 def to_ids(value: Array) -> NDArray[np.int64]:
-    array = np.asarray(value.cpu().numpy() if is_tensor(value) else value)
+    array = _as_array(value)
     if array.size > 0 and array.dtype.kind not in "iu":
         raise UsageError(f"row ids must be integers, not {array.dtype}")
     return np.require(array, np.int64, ["C", "A"])
@@ -91,20 +106,28 @@ def _check_fit(values: NDArray[np.float32], whole: NDArray[Any]) -> None:
         raise UsageError(f"out holds {whole.dtype}, which {changed[0]:g} does not fit; pull into floats")
 
 
+def _check_apart(shape: Sequence[int], strides: Sequence[int]) -> None:
+    if 0 not in shape and any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
+        raise UsageError("out is expanded or broadcast, so its values share memory; give a copy of it")
+
+
 def _stand_in(out: Array, deliveries: list[Callable[[], object]]) -> NDArray[np.float32]:
     if is_tensor(out):
+        _check_plain(out)
         torch, target = sys.modules["torch"], out.detach()
-        if target.device.type == "cpu" and target.dtype == torch.float32 and target.is_contiguous():
+        if target.is_cpu and target.dtype == torch.float32 and target.is_contiguous() and not target.is_neg():
             return target.numpy()
+        _check_apart(target.shape, target.stride())
         staged = torch.empty(target.shape, dtype=torch.float32, pin_memory=target.is_cuda)
         if not (target.is_floating_point() or target.is_complex()):
             deliveries.append(lambda: _check_fit(staged.numpy(), staged.to(target.dtype).numpy()))
-        deliveries.append(lambda: target.copy_(staged))
+        deliveries.append(lambda: torch.inference_mode()(target.copy_)(staged))  # `out` may be from that mode.
         return staged.numpy()
-    if not isinstance(out, np.ndarray) or not out.flags.writeable or out.dtype.kind in "SU":
+    if not isinstance(out, np.ndarray) or not out.flags.writeable or out.dtype.kind not in "fiubcO":
         raise UsageError("out must be a NumPy array of numbers that can be written, or a torch tensor")
     if out.dtype == np.float32 and out.flags.carray:
         return out
+    _check_apart(out.shape, out.strides)
     array = np.empty(out.shape, np.float32)
     if out.dtype.kind in "iub":
         deliveries.append(lambda: _check_fit(array, array.astype(out.dtype)))

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import math
-import operator
 import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep import _arrays
+from lockstep import _arguments, _arrays
 from lockstep._arrays import Array
 from lockstep._library import UsageError, at_clean_exit, function, library
 
@@ -23,6 +22,8 @@ Keys = Key | Sequence[Key]
 _create = function("create", "sp")
 _leave = function("leave", "p")
 _init = function("init", "pspip")
+_check_init = function("check_init", "pspi")
+_check_rows = function("check_rows", "pspll")
 _init_rows = function("init_rows", "pslldu")
 _set_optimizer = function("set_optimizer", "pp")
 _set_learning_rate = function("set_learning_rate", "pd")
@@ -43,9 +44,9 @@ _SETTING_ALIASES = {"learning_rate": "lr", "mom": "momentum", "wd": "weight_deca
 
 
 def _name(key: Key) -> bytes:
-    if not isinstance(key, _KEY_TYPES) or "\0" in (text := str(key)):
+    if not isinstance(key, _KEY_TYPES):
         raise UsageError(f"a key must be a string or an integer, not {key!r}")
-    return text.encode()
+    return _arguments.text("a key", str(key))
 
 
 def _listed(keys: Keys, each: Any) -> Sequence[Any]:
@@ -57,7 +58,12 @@ def _listed(keys: Keys, each: Any) -> Sequence[Any]:
     return each
 
 
-def _words(numbers: list[int]) -> bytes:
+def _check_shape(key: Key, shape: tuple[int, ...], array: NDArray[np.float32]) -> None:
+    if array.shape != shape:
+        raise UsageError(f"the key {str(key)!r} has the shape {shape}, but the array has {array.shape}")
+
+
+def _words(numbers: Sequence[int]) -> bytes:
     """A C array of pointers or sizes."""
     return struct.pack(f"{len(numbers)}q", *numbers)
 
@@ -96,7 +102,7 @@ class KVStore:
 
     def __init__(self, name: str | None = None) -> None:
         self._pointer = ctypes.c_void_p()
-        _create((name or "").encode(), ctypes.byref(self._pointer))
+        _create(_arguments.text("the store's name", name or ""), ctypes.byref(self._pointer))
         self.rank: int = library().lockstep_rank(self._pointer)
         self.num_workers: int = library().lockstep_num_workers(self._pointer)
         self.num_servers: int = library().lockstep_num_servers(self._pointer)
@@ -108,70 +114,61 @@ class KVStore:
 
     def init(self, key: Keys, value: Array) -> None:
         """Every worker initialises every key that it uses. Rank 0's value wins."""
-        keys, arrays = _listed(key, key), _arrays.all_to_read(_listed(key, value))
-        names = set()
-        for each, values in zip(keys, arrays, strict=True):
-            name = _name(each).decode()
-            if name in names or name in self._declared:
-                raise UsageError(f"the key {name!r} has been initialised already")
-            if values.size == 0:
-                raise UsageError(
-                    f"the key {name!r} must have from 1 to 2^44 values, not the shape {list(values.shape)}"
-                )
-            names.add(name)
-        for each, values in zip(keys, arrays, strict=True):
-            shape = (ctypes.c_int64 * values.ndim)(*values.shape)
-            _init(self._pointer, _name(each), shape, values.ndim, values.ctypes.data)
-            self._declare(each, values.shape)
+        self._init(_listed(key, key), _arrays.all_to_read(_listed(key, value)))
 
     def broadcast(self, key: Keys, value: Array, out: Array = None, priority: int = 0) -> Array:
         """Initialises the key, and gives every worker rank 0's value."""
-        self.init(key, value)
+        keys, arrays = _listed(key, key), _arrays.all_to_read(_listed(key, value))
+        priority = _arguments.priority(priority)
+        if out is not None:
+            for each, values, target in zip(keys, arrays, _arrays.to_write(_listed(key, out)).arrays, strict=True):
+                _check_shape(each, values.shape, target)
+        self._init(keys, arrays)
         return self.pull(key, out, priority)
 
     def init_rows(self, key: Key, shape: tuple[int, int], std: float | None = None, seed: int | None = None) -> None:
         """Makes a row-sparse table on the servers: zeros, or with `std` or `seed` normal values."""
-        if len(shape) != 2 or not all(0 < operator.index(size) < 2**63 for size in shape):
+        sizes = tuple(_arguments.whole("a table's size", size) for size in _arguments.pair("a table's shape", shape))
+        if not all(0 < size < 2**63 for size in sizes):
             raise UsageError(f"a table's shape must be (rows, width), not {shape}")
-        deviation = std if std is not None else float(seed is not None)
-        _init_rows(self._pointer, _name(key), *shape, deviation, seed or 0)
-        self._declare(key, tuple(shape))
+        deviation = float(seed is not None) if std is None else _arguments.real("std", std)
+        _init_rows(self._pointer, _name(key), *sizes, deviation, 0 if seed is None else _arguments.whole("seed", seed))
+        self._declare(key, sizes)
 
     def set_optimizer(self, name: str, **settings: Any) -> None:
         """From now on a push is a gradient. Without an optimizer, a pull gives the sum of the round's pushes."""
         if not isinstance(name, str):
             raise UsageError("name the optimizer, as in set_optimizer('sgd', lr=0.1)")
-        encoded = b"nag" if settings.pop("nesterov", False) and name.lower() == "sgd" else name.encode()
+        is_nag = settings.pop("nesterov", False) and name.lower() == "sgd"
+        encoded = b"nag" if is_nag else _arguments.text("an optimizer's name", name)
         chosen = library().lockstep_default_optimizer(encoded)
         if "betas" in settings:
-            settings["beta1"], settings["beta2"] = settings.pop("betas")
+            settings["beta1"], settings["beta2"] = _arguments.pair("betas", settings.pop("betas"))
         known = [field for field, _ in chosen._fields_[1:]]
         for setting, value in settings.items():
             if _SETTING_ALIASES.get(setting, setting) not in known:
                 raise UsageError(f"an optimizer has no setting {setting!r}; it has {', '.join(known)}")
-            setattr(chosen, _SETTING_ALIASES.get(setting, setting), float(value))
+            setattr(chosen, _SETTING_ALIASES.get(setting, setting), _arguments.real(setting, value))
         _set_optimizer(self._pointer, ctypes.byref(chosen))
 
     def set_learning_rate(self, lr: float) -> None:
-        _set_learning_rate(self._pointer, lr)
+        _set_learning_rate(self._pointer, _arguments.real("lr", lr))
 
     def set_gradient_compression(self, compression: str | Mapping[str, Any], threshold: float = 0.5) -> None:
         """Takes "none", "fp16", "bf16" or "2bit", or MXNet's {"type": "2bit", "threshold": 0.5}."""
-        if not isinstance(compression, str):
+        if isinstance(compression, Mapping):
             threshold = compression.get("threshold", threshold)
             compression = str(compression.get("type"))
-        _set_compression(self._pointer, compression.encode(), threshold)
+        kind = _arguments.text("the type of compression", compression)
+        _set_compression(self._pointer, kind, _arguments.real("threshold", threshold))
 
     def push(self, key: Keys, value: Array, priority: int = 0, *, row_ids: Array = None) -> Handle:
         """Returns once `value` has been read. The handle is done when the round is."""
         if row_ids is None:
             return self._transfer(key, _listed(key, value), None, priority)
-        numbers = []
-        for each, given in zip(_listed(key, key), _listed(key, value), strict=True):
-            values, ids = _arrays.to_read(given), _arrays.to_ids(row_ids)
-            arguments = (_name(each), ids.ctypes.data, ids.size, values.ctypes.data, values.size)
-            numbers.append(self._start(_push_rows, None, *arguments, priority))
-        return Handle(self, numbers)
+        ids, arrays = _arrays.to_ids(row_ids), _arrays.all_to_read(_listed(key, value))
+        calls = [self._rows(each, ids, values) for each, values in zip(_listed(key, key), arrays, strict=True)]
+        return Handle(self, [self._start(_push_rows, None, arguments, priority) for arguments in calls])
 
     def pull(self, key: Keys, out: Array = None, priority: int = 0) -> Array:
         """The value after this worker's last push. Returns `out`, or a new NumPy array without one."""
@@ -199,8 +196,7 @@ class KVStore:
 
     def row_sparse_pull_async(self, key: Key, out: Array, priority: int = 0, *, row_ids: Array) -> Handle:
         ids, output = _arrays.to_ids(row_ids), _arrays.to_write([out])
-        arguments = (_name(key), ids.ctypes.data, ids.size, output.arrays[0].ctypes.data, output.arrays[0].size)
-        return Handle(self, [self._start(_pull_rows, output, *arguments, priority)])
+        return Handle(self, [self._start(_pull_rows, output, self._rows(key, ids, output.arrays[0]), priority)])
 
     def buffer(self, key: Key) -> NDArray[np.float32]:
         """The key's own array for pushes, once the last push is done. Pushing it copies nothing."""
@@ -219,11 +215,11 @@ class KVStore:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes this worker's keys, with the optimizer's state, as safetensors. One worker calls it."""
-        _save(self._pointer, os.fsencode(path))
+        _save(self._pointer, _arguments.path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Every worker calls it, after `init`. Only the lowest rank needs the file."""
-        _load(self._pointer, os.fsencode(path))
+        _load(self._pointer, _arguments.path(path))
         self._deliver_all()
 
     def close(self) -> None:
@@ -232,6 +228,25 @@ class KVStore:
             self._is_open = False
             _leave(self._pointer)
             self._deliver_all()
+
+    def _init(self, keys: Sequence[Key], arrays: list[NDArray[np.float32]]) -> None:
+        names = set()
+        for key, values in zip(keys, arrays, strict=True):
+            _check_init(self._pointer, _name(key), _words(values.shape), values.ndim)
+            if str(key) in names:
+                raise UsageError(f"the key {str(key)!r} is in the list twice")
+            names.add(str(key))
+        for key, values in zip(keys, arrays, strict=True):
+            _init(self._pointer, _name(key), _words(values.shape), values.ndim, values.ctypes.data)
+            self._declare(key, values.shape)
+
+    def _rows(self, key: Key, ids: NDArray[np.int64], array: NDArray[np.float32]) -> tuple[object, ...]:
+        """The checked arguments for a push or a pull of rows."""
+        _check_rows(self._pointer, _name(key), ids.ctypes.data, ids.size, array.size)
+        shape = (ids.size, self._find(key).shape[1])
+        if ids.ndim == 1 and array.shape == shape[::-1] != shape and min(shape) > 1:
+            raise UsageError(f"these rows of the table {str(key)!r} have the shape {shape}, not {array.shape}")
+        return _name(key), ids.ctypes.data, ids.size, array.ctypes.data, array.size
 
     def _declare(self, key: Key, shape: tuple[int, ...]) -> None:
         name = _name(key)
@@ -265,22 +280,23 @@ class KVStore:
 
         def addresses(arrays: list[NDArray[np.float32]]) -> bytes:
             if [each.shape for each in arrays] != shapes:
-                key, each = next(pair for pair in zip(declared, arrays, strict=True) if pair[0].shape != pair[1].shape)
-                name = key.name.decode()
-                raise UsageError(f"the key {name!r} has the shape {key.shape}, but the array has {each.shape}")
+                for key, array in zip(declared, arrays, strict=True):
+                    _check_shape(key.name.decode(), key.shape, array)
             return _words(_arrays.addresses(arrays))
 
         sources = None if read is None else addresses(read)
         targets = None if output is None else addresses(output.arrays)
         names = _words([key.name_address for key in declared])
         counts = _words([key.size for key in declared])
-        number = self._start(_pushpull_list, output, len(declared), names, sources, targets, counts, priority)
+        number = self._start(_pushpull_list, output, (len(declared), names, sources, targets, counts), priority)
         return Handle(self, [number])
 
-    def _start(self, call: Callable[..., None], output: _arrays.Output | None, *arguments: object) -> int:
+    def _start(
+        self, call: Callable[..., None], output: _arrays.Output | None, arguments: Sequence[object], priority: int
+    ) -> int:
         number = ctypes.c_int64()
         try:
-            call(self._pointer, *arguments, ctypes.byref(number))
+            call(self._pointer, *arguments, _arguments.priority(priority), ctypes.byref(number))
         except BaseException:
             if output is not None:  # An interrupted list may write to some of its arrays, and never to the others.
                 output.deliveries.clear()

@@ -347,6 +347,59 @@ def test_compression(run):
     run(body, "-n", 1)
 
 
+def test_every_wrong_argument_is_a_usage_error_that_changes_nothing(run):
+    body = """
+        import pytest, torch
+        one, two = np.ones(4), [np.ones(4), np.ones(4)]
+        kv.init(["a", "b"], [np.zeros(4), np.zeros(4)])
+        kv.init_rows("t", (9, 2))
+        kv.init_rows("u", (5, 2))
+        rows = np.ones((3, 2))
+        repeated = np.lib.stride_tricks.as_strided(np.zeros(1), (4,), (0,))
+        odd_tensors = [torch.ones(4, device="meta"), torch.ones(4).to_sparse(), torch.ones(2, 2).to_sparse_csr()]
+        outs = [np.zeros(5), [0] * 4, torch.zeros(1).expand(4), repeated, np.zeros(4, "M8[s]"), *odd_tensors]
+        values = [[[1], [1, 2]], [torch.ones((), requires_grad=True)] * 4, torch.ones(4) * 1j, *odd_tensors]
+        cases = [("entry 1|shape", kv.broadcast, ["c", "d"], two, [np.zeros(4), out]) for out in outs]
+        cases += [("entry 1|shape", kv.pushpull, ["a", "b"], two, [np.zeros(4), out]) for out in outs]
+        cases += [("entry 1", kv.push, ["a", "b"], [one, value]) for value in values]
+        cases += [("key", kv.init, ["c", name], two) for name in ("", "x" * 1001, "\\0", "\\ud800", 1.5, "t")]
+        cases += [
+            ("as many arrays", kv.broadcast, ["c", "d"], two, [one]),
+            ("priority must be an integer", kv.broadcast, ["c", "d"], two, None, 0.5),
+            ("priority must be an integer", kv.push, ["a", "b"], two, [1, 2]),
+            ("priority must be an integer", lambda: kv.push("t", rows, None, row_ids=[0, 1, 2])),
+            ("none with the id 7", lambda: kv.push(["t", "u"], [rows, rows], row_ids=[0, 1, 7])),
+            ("is no table", lambda: kv.push(["t", "a"], [rows, rows], row_ids=[0, 1, 2])),
+            ("have the shape .3, 2., not .2, 3.", lambda: kv.push("t", rows.T, row_ids=[0, 1, 2])),
+            ("makes no array", lambda: kv.row_sparse_pull("t", row_ids=[[0], [1, 2]])),
+            ("lr must be a number", kv.set_learning_rate, "x"),
+            ("lr must be a number", kv.set_learning_rate, torch.ones(2)),
+            ("momentum must be a number", lambda: kv.set_optimizer("sgd", momentum=None)),
+            ("betas must be a pair", lambda: kv.set_optimizer("adam", betas=0.9)),
+            ("without NUL", kv.set_optimizer, "sgd\\0x"),
+            ("compression must be a string", kv.set_gradient_compression, None),
+            ("threshold must be a number", kv.set_gradient_compression, {"type": "2bit", "threshold": "x"}),
+            ("shape must be a pair", kv.init_rows, "c", 4),
+            ("size must be an integer", kv.init_rows, "c", (4, 2.0)),
+            ("std must be a number", kv.init_rows, "c", (4, 2), "x"),
+            ("seed must be an integer", kv.init_rows, "c", (4, 2), 1, 0.5),
+            ("path must be", kv.save, "saved\\0.safetensors"),
+            ("path must be", kv.load, None),
+            ("name must be a string", lockstep.create, 1),
+        ]
+        for words, call, *arguments in cases:
+            with pytest.raises(lockstep.UsageError, match=words):
+                call(*arguments)
+        assert not np.any(kv.pull(["a", "b"])) and not kv.row_sparse_pull("t", row_ids=range(9)).any()
+        with torch.inference_mode():
+            out = torch.zeros(4, dtype=torch.float64)
+        kv.broadcast(["c", "d"], [one, torch.tensor([1j] * 4).conj().imag], [np.zeros(4), out], priority=2**40)
+        assert out.tolist() == [-1] * 4
+        print("checked")
+    """
+    assert run(body, "-n", 2).log.count("checked") == 2
+
+
 @needs_python_package
 @pytest.mark.parametrize("imports", ["import torch, lockstep", "import lockstep; lockstep.create(); import torch"])
 def test_alone_with_mistakes_as_exceptions(imports, tmp_path):
