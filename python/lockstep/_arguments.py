@@ -1,5 +1,6 @@
 """Turns the kvstore's numbers and texts into what the library takes, or says which one is wrong."""
 
+import contextlib
 import operator
 import os
 import reprlib
@@ -26,6 +27,13 @@ def real(name: str, value: Any) -> float:
         raise _wrong(name, "a number", value) from None
 
 
+def truth(name: str, value: Any) -> bool:
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):
+        raise _wrong(name, "a single value", value) from None
+
+
 def pair(name: str, value: Any) -> tuple[Any, Any]:
     try:
         first, second = value
@@ -49,6 +57,7 @@ def text(name: str, value: object) -> bytes:
 
 
 def path(value: Any) -> bytes:
-    if not isinstance(value, str | bytes | os.PathLike) or b"\0" in (encoded := os.fsencode(value)):
-        raise _wrong("path", "a file's name", value)
-    return encoded
+    with contextlib.suppress(TypeError, UnicodeEncodeError):
+        if b"\0" not in (encoded := os.fsencode(value)):
+            return encoded
+    raise _wrong("path", "a file's name", value)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep._library import UsageError
+from lockstep._library import Error, UsageError
 
 Array = Any  # A NumPy array, a torch tensor, or anything that NumPy makes an array of.
 _FLOAT32 = np.dtype(np.float32)
@@ -103,7 +103,7 @@ def to_write(outs: Sequence[Array]) -> Output:
 def _check_fit(values: NDArray[np.float32], whole: NDArray[Any]) -> None:
     changed = values[values != whole]
     if changed.size > 0:
-        raise UsageError(f"out holds {whole.dtype}, which {changed[0]:g} does not fit; pull into floats")
+        raise Error(f"the round is done, but out holds {whole.dtype}, which {changed[0]:g} does not fit; use floats")
 
 
 def _check_apart(shape: Sequence[int], strides: Sequence[int]) -> None:
@@ -121,7 +121,8 @@ def _stand_in(out: Array, deliveries: list[Callable[[], object]]) -> NDArray[np.
         staged = torch.empty(target.shape, dtype=torch.float32, pin_memory=target.is_cuda)
         if not (target.is_floating_point() or target.is_complex()):
             deliveries.append(lambda: _check_fit(staged.numpy(), staged.to(target.dtype).numpy()))
-        deliveries.append(lambda: torch.inference_mode()(target.copy_)(staged))  # `out` may be from that mode.
+        copy = torch.inference_mode()(target.copy_) if target.is_inference() else target.copy_
+        deliveries.append(lambda: copy(staged))
         return staged.numpy()
     if not isinstance(out, np.ndarray) or not out.flags.writeable or out.dtype.kind not in "fiubcO":
         raise UsageError("out must be a NumPy array of numbers that can be written, or a torch tensor")

@@ -132,14 +132,20 @@ class KVStore:
         if not all(0 < size < 2**63 for size in sizes):
             raise UsageError(f"a table's shape must be (rows, width), not {shape}")
         deviation = float(seed is not None) if std is None else _arguments.real("std", std)
-        _init_rows(self._pointer, _name(key), *sizes, deviation, 0 if seed is None else _arguments.whole("seed", seed))
+        _init_rows(
+            self._pointer,
+            _name(key),
+            *sizes,
+            deviation,
+            _arguments.whole("seed", seed) if _arguments.truth("seed", seed) else 0,
+        )
         self._declare(key, sizes)
 
     def set_optimizer(self, name: str, **settings: Any) -> None:
         """From now on a push is a gradient. Without an optimizer, a pull gives the sum of the round's pushes."""
         if not isinstance(name, str):
             raise UsageError("name the optimizer, as in set_optimizer('sgd', lr=0.1)")
-        is_nag = settings.pop("nesterov", False) and name.lower() == "sgd"
+        is_nag = _arguments.truth("nesterov", settings.pop("nesterov", False)) and name.lower() == "sgd"
         encoded = b"nag" if is_nag else _arguments.text("an optimizer's name", name)
         chosen = library().lockstep_default_optimizer(encoded)
         if "betas" in settings:
@@ -156,7 +162,7 @@ class KVStore:
 
     def set_gradient_compression(self, compression: str | Mapping[str, Any], threshold: float = 0.5) -> None:
         """Takes "none", "fp16", "bf16" or "2bit", or MXNet's {"type": "2bit", "threshold": 0.5}."""
-        if isinstance(compression, Mapping):
+        if not isinstance(compression, str) and hasattr(compression, "get"):
             threshold = compression.get("threshold", threshold)
             compression = str(compression.get("type"))
         kind = _arguments.text("the type of compression", compression)
@@ -189,12 +195,14 @@ class KVStore:
 
     def row_sparse_pull(self, key: Key, out: Array = None, priority: int = 0, *, row_ids: Array) -> Array:
         """The rows of a table, in the order asked: [len(row_ids), width]."""
-        if out is None:
+        if out is None and not isinstance(key, list | tuple):
             out = np.empty((*_arrays.to_ids(row_ids).shape, *self._find(key).shape[1:]), np.float32)
         self.row_sparse_pull_async(key, out, priority, row_ids=row_ids).wait()
         return out
 
     def row_sparse_pull_async(self, key: Key, out: Array, priority: int = 0, *, row_ids: Array) -> Handle:
+        if isinstance(key, list | tuple):
+            raise UsageError("rows are pulled from one table at a time, not from a list")
         ids, output = _arrays.to_ids(row_ids), _arrays.to_write([out])
         return Handle(self, [self._start(_pull_rows, output, self._rows(key, ids, output.arrays[0]), priority)])
 
@@ -244,7 +252,7 @@ class KVStore:
         """The checked arguments for a push or a pull of rows."""
         _check_rows(self._pointer, _name(key), ids.ctypes.data, ids.size, array.size)
         shape = (ids.size, self._find(key).shape[1])
-        if ids.ndim == 1 and array.shape == shape[::-1] != shape and min(shape) > 1:
+        if array.shape == shape[::-1] != shape and min(shape) > 1:
             raise UsageError(f"these rows of the table {str(key)!r} have the shape {shape}, not {array.shape}")
         return _name(key), ids.ctypes.data, ids.size, array.ctypes.data, array.size
 

@@ -130,8 +130,9 @@ def test_a_refused_init_changes_nothing_and_whole_numbers_must_fit_their_out(run
         kv.init(["a", "b"], [np.array([7, 300]), np.array([1, 0.5])])
         assert kv.pull("a", np.zeros(2, int)).tolist() == kv.pull("a", torch.zeros(2).long()).tolist() == [7, 300]
         for key, out in (("a", np.zeros(2, np.uint8)), ("b", np.zeros(2, int)), ("b", torch.zeros(2).long())):
-            with pytest.raises(lockstep.UsageError, match="does not fit"):
+            with pytest.raises(lockstep.Error, match="does not fit") as caught:
                 kv.pull(key, out)
+            assert not isinstance(caught.value, lockstep.UsageError)  # That would say that nothing has happened.
             assert not out.any()
         print("checked")
     """
@@ -371,6 +372,8 @@ def test_every_wrong_argument_is_a_usage_error_that_changes_nothing(run):
             ("none with the id 7", lambda: kv.push(["t", "u"], [rows, rows], row_ids=[0, 1, 7])),
             ("is no table", lambda: kv.push(["t", "a"], [rows, rows], row_ids=[0, 1, 2])),
             ("have the shape .3, 2., not .2, 3.", lambda: kv.push("t", rows.T, row_ids=[0, 1, 2])),
+            ("one table at a time", lambda: kv.row_sparse_pull(["t", "u"], row_ids=[0])),
+            ("one table at a time", lambda: kv.row_sparse_pull(["t", "u"], [rows, rows], row_ids=[0, 1, 2])),
             ("makes no array", lambda: kv.row_sparse_pull("t", row_ids=[[0], [1, 2]])),
             ("lr must be a number", kv.set_learning_rate, "x"),
             ("lr must be a number", kv.set_learning_rate, torch.ones(2)),
@@ -385,6 +388,8 @@ def test_every_wrong_argument_is_a_usage_error_that_changes_nothing(run):
             ("seed must be an integer", kv.init_rows, "c", (4, 2), 1, 0.5),
             ("path must be", kv.save, "saved\\0.safetensors"),
             ("path must be", kv.load, None),
+            ("path must be", kv.save, "\\ud800"),
+            ("nesterov must be a single value", lambda: kv.set_optimizer("sgd", nesterov=one)),
             ("name must be a string", lockstep.create, 1),
         ]
         for words, call, *arguments in cases:
