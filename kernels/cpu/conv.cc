@@ -1,4 +1,3 @@
-#include <cfloat>
 #include <cmath>
 
 #include "kernels/cpu/cpu_kernels.h"
@@ -122,7 +121,7 @@ void CpuKernels::Conv(const ConvSpec& spec, DevicePtr x, DevicePtr weights, Devi
       {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, weights}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, y}});
 }
 
-// The BatchNorm goes into the weights and the bias. oneDNN does the rest to each block of results
+// The BatchNorm goes into the weights and the bias. oneDNN does the sum for each block of results
 // while it is in registers.
 void CpuKernels::NormalizedConv(const ConvSpec& spec, DevicePtr x, DevicePtr weights,
                                 DevicePtr bias, const Normalization& norm) {
@@ -143,22 +142,19 @@ void CpuKernels::NormalizedConv(const ConvSpec& spec, DevicePtr x, DevicePtr wei
     const ConvDescriptions conv(spec, /*has_bias=*/true, /*is_bfloat16=*/false);
     dnnl::post_ops afterwards;
     if (norm.addend) afterwards.append_binary(dnnl::algorithm::binary_add, conv.y);
-    // With a slope of exactly 0, oneDNN would turn a NaN into 0. These two underflow to it.
-    for (const float slope : {FLT_MIN, -FLT_MIN}) {
-      if (norm.rectifies) afterwards.append_eltwise(dnnl::algorithm::eltwise_relu, slope, 0);
-    }
     return {conv.Forward(onednn_, afterwards), DNNL_ARG_WEIGHTS, conv.plain_weights,
             /*scaled_axes=*/spec.groups > 1 ? 0b11 : 0b1};
   };
   // The reordered weights depend on which BatchNorm it is.
-  onednn_.Run(KeyOf("normalized conv", spec, !norm.addend, norm.rectifies, norm.variance.as()),
-              make,
+  onednn_.Run(KeyOf("normalized conv", spec, !norm.addend, norm.variance.as()), make,
               {{DNNL_ARG_SRC, x},
                {DNNL_ARG_WEIGHTS, weights},
                {DNNL_ARG_BIAS, DevicePtr(offsets)},
                {DNNL_ARG_ATTR_MULTIPLE_POST_OP(0) | DNNL_ARG_SRC_1, norm.addend},
                {DNNL_ARG_DST, norm.x},
                {OneDnn::kFactors, DevicePtr(factors)}});
+  // oneDNN's own ReLU would turn a NaN into 0.
+  if (norm.rectifies) Activate(Activation::kRelu, spec.output_values(), norm.x, norm.x);
 }
 
 void CpuKernels::ConvBackwardData(const ConvSpec& spec, DevicePtr dy, DevicePtr weights,

@@ -1,7 +1,9 @@
 #include "kernels/cpu/unfolded_conv.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cstring>
 
 #include "kernels/cpu/panel.h"
 #include "kernels/cpu/parts.h"
@@ -59,15 +61,25 @@ void PanelAt(std::span<const int64_t> positions, Range outs, const Correlation& 
   const int64_t width = RoundUp(outs.size(), VectorLanes());
   std::vector<float> packed(steps * width);
   conv.Pack(weights, outs, width, packed.data());
+  const std::vector<float> zeros(steps);
   std::vector<float> shifts(width);
   if (bias != nullptr) std::copy_n(bias + outs.begin, outs.size(), shifts.begin());
   InParts(std::ssize(positions), steps, [&](Range some) {
     std::vector<float> windows(kBlockRows * steps);
     std::vector<float> sums(kBlockRows * width);
-    for (int64_t first = some.begin; first < some.end; first += kBlockRows) {
-      const int64_t rows = std::min(kBlockRows, some.end - first);
-      for (int64_t row = 0; row < rows; ++row)
-        Unfold(spec, output, positions[first + row], x, &windows[row * steps]);
+    std::array<float*, kBlockRows> targets{};
+    for (int64_t next = some.begin; next < some.end;) {
+      int64_t rows = 0;
+      for (; next < some.end && rows < kBlockRows; ++next) {
+        targets[rows] = y + positions[next] * spec.out_channels + outs.begin;
+        Unfold(spec, output, positions[next], x, &windows[rows * steps]);
+        // With sparse gradients, most windows that come here are empty.
+        if (std::memcmp(&windows[rows * steps], zeros.data(), steps * sizeof(float)) != 0) {
+          ++rows;
+        } else {
+          std::copy_n(shifts.begin(), outs.size(), targets[rows]);
+        }
+      }
       Multiply({.rows = rows,
                 .columns = outs.size(),
                 .steps = steps,
@@ -79,10 +91,8 @@ void PanelAt(std::span<const int64_t> positions, Range outs, const Correlation& 
                 .c = sums.data(),
                 .c_row = width,
                 .addend = shifts.data()});
-      for (int64_t row = 0; row < rows; ++row) {
-        std::copy_n(&sums[row * width], outs.size(),
-                    y + positions[first + row] * spec.out_channels + outs.begin);
-      }
+      for (int64_t row = 0; row < rows; ++row)
+        std::copy_n(&sums[row * width], outs.size(), targets[row]);
     }
   });
 }

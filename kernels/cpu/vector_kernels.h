@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <vector>
+
 #include "base/shape.h"
 #include "kernels/specs.h"
 
@@ -19,6 +21,9 @@ void VectorBatchNormBackward(const Normalization& norm, const NormalizationGradi
 void VectorGate(int64_t count, DevicePtr gates, DevicePtr from, DevicePtr to);
 // oneDNN's maxima and exponentials turn a NaN into a number, so it must not be given one.
 bool VectorHasNan(int64_t count, const float* values);
+// For each column, whether over an eighth of its values other than 0 are below 2^-15 of its
+// largest.
+std::vector<bool> VectorFindOutliers(int64_t rows, int64_t width, const float* values);
 
 // Some of the output's rows, counted through all samples and depths. A choice is the maximum's
 // place in its sample.

@@ -93,12 +93,18 @@ OutputMarks Forward(const Correlation& conv, const float* x, const float* weight
   return marks;
 }
 
-std::vector<int64_t> SpoiledChannels(int64_t channels, const std::vector<float>& excess) {
+// Many lost gradients show an outlier in either array. A few may be chance or true zeros, so the
+// input, where fill values are, is searched as well.
+std::vector<int64_t> SpoiledChannels(const ConvSpec& spec, const float* x,
+                                     const std::vector<float>& excess) {
+  const int64_t channels = spec.in_channels;
+  const std::vector<bool> has_outliers =
+      VectorFindOutliers(spec.input_values() / channels, channels, x);
   std::vector<int64_t> spoiled;
   for (int64_t in = 0; in < channels; ++in) {
     float sum = 0;
     for (int64_t i = in; i < std::ssize(excess); i += channels) sum += excess[i];
-    if (sum > 0 || !std::isfinite(sum)) spoiled.push_back(in);
+    if (has_outliers[in] || sum > 0 || !std::isfinite(sum)) spoiled.push_back(in);
   }
   return spoiled;
 }
@@ -125,7 +131,7 @@ std::vector<int64_t> BackwardWeights(const Correlation& conv, const float* x, co
         stages.CollectWeights(panel, points.weights(part), dweights, excess.data());
       }
     });
-    return SpoiledChannels(conv.spec.in_channels, excess);
+    return SpoiledChannels(conv.spec, x, excess);
   }
   // Each part has sums of its own, which must not take more than 256 MB together.
   const int64_t sum_values = tiles.num_panels * kPoints * tiles.weight_point;
@@ -155,7 +161,7 @@ std::vector<int64_t> BackwardWeights(const Correlation& conv, const float* x, co
       stages.CollectWeights(panel, sums(0, panel), dweights, excess.data());
     }
   });
-  return SpoiledChannels(conv.spec.in_channels, excess);
+  return SpoiledChannels(conv.spec, x, excess);
 }
 
 }  // namespace

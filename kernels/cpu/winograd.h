@@ -4,7 +4,7 @@
 // the channels. That gives 4 x 4 outputs, or 2 x 2, with a quarter or a third of the products.
 //
 // A tile's results share its rounding errors, so a huge value or a NaN spoils results whose windows
-// do not even hold it. Both passes tell which, and the caller must compute those another way.
+// do not even hold it. Both passes look for those, and the caller must compute them another way.
 
 #pragma once
 

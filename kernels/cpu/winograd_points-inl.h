@@ -123,7 +123,8 @@ HWY_INLINE void OnSquare(const Read& read, const Write& write) {
 }
 
 // The sum of the magnitudes at a square's points, or NaN if one is not finite. The rounding errors
-// of all its results are up to about 3e-8 of that, and an ordinary result is 2e-2 of it.
+// of all its results are up to about 3e-8 of that, and an ordinary result is 2e-2 of it. What has
+// cancelled over the channels does not show in it.
 template <typename Read>
 HWY_INLINE Vector SizeOfPoints(const Read& read) {
   std::array<Vector, kSide> sums;

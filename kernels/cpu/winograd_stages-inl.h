@@ -9,7 +9,6 @@
 #endif
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "kernels/cpu/output_marks.h"
@@ -23,11 +22,14 @@ namespace lockstep::HWY_NAMESPACE {
 using Block = WinogradTiles::Block;
 inline constexpr int64_t kPanel = kPanelVectors * kLanes;
 
-// Shares of SizeOfPoints. A result below the first has under four digits left. One ordinary result
-// in 250 is that small too, so it takes several to show an outlier. Below the second, one is
-// enough.
+// Shares of SizeOfPoints. A result below the first has under four digits left. So has one ordinary
+// result in 250, and it takes several to show an outlier. An output below the second is always
+// redone.
 inline constexpr float kDoubtful = 1e-4F;
 inline constexpr float kLost = 1e-5F;
+// A weight's gradient below this becomes the 0 that it most likely is. Adam would magnify the
+// noise.
+inline constexpr float kNoise = 1e-7F;
 
 struct FromPoints {
   HWY_INLINE Vector operator()(int row, int column) const {
@@ -144,7 +146,7 @@ class Stages {
         // An outlier spoils at least one position, and mostly in nearly all channels.
         doubtful = hn::IfThenElseZero(hn::FirstN(Floats(), count), doubtful);
         if (hn::ReduceSum(Floats(), doubtful) >= 0.75F * static_cast<float>(count)) {
-          MarkBelow(All(NAN), points, patch, channel, marks);
+          MarkBelow(hn::Mul(size, All(kDoubtful)), points, patch, channel, marks);
         } else if (!hn::AllTrue(Floats(), hn::Ge(smallest, hn::Mul(size, All(kLost))))) {
           MarkBelow(hn::Mul(size, All(kLost)), points, patch, channel, marks);
         }
@@ -190,22 +192,25 @@ class Stages {
     }
   }
 
-  // `excess` is [panels, input channels]: how many more than one in eight of the gradients are
-  // doubtful, each weighted by its square's size. Sparse activations make some 0, and so doubtful.
+  // `excess` is [panels, input channels]: how many more gradients are lost than one in four
+  // filters, each weighted by its square's size. Sparse activations make a few 0, which looks the
+  // same.
   void CollectWeights(int64_t panel, const float* points, float* dweights, float* excess) const {
     HWY_ALIGN std::array<std::array<float, kLanes>, kPlane> taps;
+    const float allowed = 0.25F / static_cast<float>(spec_.window.kernel[0]);
     for (int64_t in = 0; in < spec_.in_channels; ++in) {
       Vector sum = All(0);
       for (int64_t tap = 0; tap < spec_.window.kernel[0]; ++tap) {
         for (int64_t lane = 0; lane < Columns(panel); lane += kLanes) {
           const FromPoints square{points + WeightRow(tap, in) + lane, tiles_.weight_point};
           const Vector size = SizeOfPoints(square);
-          Vector doubtful = All(-kPlane / 8.0F);
+          Vector lost = All(-allowed);
           OnSquare<Collect<kTaps>>(square, [&](int row, int column, Vector value) HWY_ATTR {
-            Store(value, taps[row * kTaps + column].data());
-            doubtful = hn::Add(doubtful, IsBelow(value, hn::Mul(size, All(kDoubtful))));
+            const auto is_noise = hn::Lt(hn::Abs(value), hn::Mul(size, All(kNoise)));
+            Store(hn::IfThenZeroElse(is_noise, value), taps[row * kTaps + column].data());
+            lost = hn::Add(lost, IsBelow(value, hn::Mul(size, All(kLost))));
           });
-          sum = hn::MulAdd(doubtful, size, sum);
+          sum = hn::MulAdd(lost, size, sum);
           for (int64_t out = 0; out < std::min(kLanes, Columns(panel) - lane); ++out) {
             float* to = dweights + conv_.WeightAt(panel * kPanel + lane + out, in, tap * kPlane);
 #pragma GCC unroll 25

@@ -8,6 +8,7 @@
 #include "base/random.h"
 #include "kernels/cpu/direct_conv.h"
 #include "kernels/cpu/held_weights.h"
+#include "kernels/cpu/panel.h"
 #include "kernels/cpu/small_image_conv.h"
 #include "tests/kernels/cpu/against_reference.h"
 
@@ -121,7 +122,7 @@ TEST(HeldWeights, ReorderOnceAHoldAndKeepOnlyWhatIsReadAgain) {
   }
 }
 
-TEST(NormalizedConv, MatchesTheReferenceAndKeepsANan) {
+TEST(NormalizedConv, MatchesTheReferenceAlsoForWhatIsNotFinite) {
   for (const ConvSpec& spec : kOneOfEachKind) {
     for (const int form : {0, 1, 2, 3}) {
       const auto run = [&](Kernels& kernels, float first_value) {
@@ -151,6 +152,8 @@ TEST(NormalizedConv, MatchesTheReferenceAndKeepsANan) {
       OnEveryTarget([&](Kernels& kernels) {
         EXPECT_LT(Error(expected, run(kernels, 1)), 2e-5) << spec.in_channels << ", " << form;
         EXPECT_TRUE(std::isnan(run(kernels, NAN)[0])) << spec.in_channels << ", " << form;
+        for (const float infinity : {INFINITY, -INFINITY})
+          EXPECT_EQ(run(kernels, infinity)[0], run(reference, infinity)[0]) << spec.in_channels;
       });
     }
   }
@@ -169,6 +172,7 @@ std::vector<Bfloat16> Halves(const Array& values) {
   return halves;
 }
 
+using lockstep::At;
 DevicePtr At(std::vector<Bfloat16>& values) {
   return DevicePtr(values.data(), /*is_bfloat16=*/true);
 }

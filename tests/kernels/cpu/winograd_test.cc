@@ -27,8 +27,11 @@ INSTANTIATE_TEST_SUITE_P(
                       ConvSpec{4, 45, 53, 1, {{1, 8, 12}, {3, 3, 3}, kOnes, {1, 1, 1}}},
                       ConvSpec{3, 31, 28, 1, {{2, 12, 12}, {2, 3, 3}, kOnes, {2, 1, 1}}}));
 
+constexpr double kTolerance = 2e-3;
+
 // Each result is held against the size of its own terms, not against the largest result.
-void CheckEachResult(const ConvSpec& spec, const Operands& operands) {
+void CheckEachResult(const ConvSpec& spec, const Operands& operands,
+                     double weights_tolerance = kTolerance) {
   ReferenceKernels reference;
   const std::array<Array, 4> expected = AllPasses(spec, operands, reference);
   Operands squared = operands;
@@ -42,7 +45,8 @@ void CheckEachResult(const ConvSpec& spec, const Operands& operands) {
       for (size_t i = 0; i < found[pass].size(); ++i) {
         const float error = std::abs(found[pass][i] - expected[pass][i]);
         const bool is_right = std::isfinite(expected[pass][i])
-                                  ? error <= 2e-3 * std::sqrt(squares[pass][i])
+                                  ? error <= (pass == 2 ? weights_tolerance : kTolerance) *
+                                                 std::sqrt(squares[pass][i])
                                   : !std::isfinite(found[pass][i]);
         wrong += is_right ? 0 : 1;
       }
@@ -57,6 +61,13 @@ class Outliers : public ::testing::TestWithParam<ConvSpec> {
   static constexpr std::array kSizes = {3e2F, 2e3F, -9999.0F, 1e5F, 1e7F};
 
   void SetUp() override { ASSERT_TRUE(SuitsWinograd(GetParam())); }
+
+  // Outliers in dy are found only by the gradients that they spoil, which is less keen. An input
+  // that is nearly 0 would look like one more of those.
+  static void CheckWithOutliersInDy(const ConvSpec& spec, Operands operands) {
+    for (float& value : operands.x) value += value == 0 ? 0 : std::copysign(0.1F, value);
+    CheckEachResult(spec, operands, /*weights_tolerance=*/2e-2);
+  }
 
   // Sets channel 1, or all channels, at the positions of a seeded scatter.
   static void Plant(float value, int64_t channels, bool is_in_all, Array& values) {
@@ -78,12 +89,13 @@ TEST_P(Outliers, SpoilNoResultThatTheyHaveNoPartIn) {
       CheckEachResult(spec, in_x);
       Operands in_dy(spec);
       Plant(size, spec.out_channels, is_in_all, in_dy.dy);
-      CheckEachResult(spec, in_dy);
+      CheckWithOutliersInDy(spec, in_dy);
     }
   }
 }
 
-// As behind a saturated tanh, or with ignored labels: a fill value whose outputs have no gradient.
+// As behind a saturated tanh: the outputs that a fill value reaches have no gradient, in all
+// channels or in a single one.
 TEST_P(Outliers, WithoutAGradientLeaveThatOfTheWeightsAlone) {
   const ConvSpec& spec = GetParam();
   Operands marks(spec);
@@ -93,11 +105,31 @@ TEST_P(Outliers, WithoutAGradientLeaveThatOfTheWeightsAlone) {
   ReferenceKernels reference;
   const Array reached = AllPasses(spec, marks, reference)[0];
   for (const float size : kSizes) {
+    for (const int64_t every : {int64_t{1}, spec.out_channels}) {
+      SCOPED_TRACE(::testing::Message() << size << " in every " << every);
+      Operands operands(spec);
+      Plant(size, spec.in_channels, /*is_in_all=*/false, operands.x);
+      for (int64_t i = 0; i < std::ssize(reached); ++i) {
+        if (reached[i] != 0 && i % spec.out_channels % every == 0) operands.dy[i] = 0;
+      }
+      CheckEachResult(spec, operands);
+    }
+  }
+}
+
+// As with a fill value whose own label is ignored, or a huge gradient where a ReLU was shut.
+TEST_P(Outliers, ThatMeetAZeroLeaveTheMiddleTapAlone) {
+  const ConvSpec& spec = GetParam();
+  for (const float size : kSizes) {
     SCOPED_TRACE(size);
-    Operands operands(spec);
-    Plant(size, spec.in_channels, /*is_in_all=*/false, operands.x);
-    for (size_t i = 0; i < reached.size(); ++i) operands.dy[i] *= reached[i] == 0 ? 1 : 0;
-    CheckEachResult(spec, operands);
+    Operands in_x(spec);
+    Plant(size, spec.in_channels, /*is_in_all=*/false, in_x.x);
+    Plant(0, spec.out_channels, /*is_in_all=*/true, in_x.dy);
+    CheckEachResult(spec, in_x);
+    Operands in_dy(spec);
+    Plant(0, spec.in_channels, /*is_in_all=*/true, in_dy.x);
+    Plant(size, spec.out_channels, /*is_in_all=*/false, in_dy.dy);
+    CheckWithOutliersInDy(spec, in_dy);
   }
 }
 
@@ -125,6 +157,18 @@ TEST_P(Outliers, ThatAreNotFiniteStayInTheirWindows) {
   }
 }
 
+TEST(SparseConv, GivesExactZerosToTapsThatMeetOnlyZeros) {
+  const ConvSpec spec = {2, 32, 64, 1, {{1, 12, 12}, {1, 3, 3}, kOnes, {0, 1, 1}}};
+  Operands operands(spec);
+  // In channel 0, only the second row has a gradient, and the row of inputs above it is empty.
+  for (int64_t position = 0; position < spec.output_values() / spec.out_channels; ++position) {
+    const int64_t row = position / 12 % 12;
+    if (row != 1) operands.dy[position * spec.out_channels] = 0;
+    if (row == 0) std::fill_n(&operands.x[position * spec.in_channels], spec.in_channels, 0);
+  }
+  CheckEachResult(spec, operands);
+}
+
 TEST_P(Outliers, AreSeldomSeenInOrdinaryValues) {
   const ConvSpec& spec = GetParam();
   Operands operands(spec);
@@ -139,7 +183,7 @@ TEST_P(Outliers, AreSeldomSeenInOrdinaryValues) {
   for (int64_t panel = 0; panel < marks.num_panels(); ++panel) {
     for (const uint32_t word : marks.WordsOf(panel)) count += std::popcount(word);
   }
-  EXPECT_LT(count, spec.output_values() / 30);
+  EXPECT_LT(count, spec.output_values() / 200);
 }
 
 INSTANTIATE_TEST_SUITE_P(
@@ -147,7 +191,8 @@ INSTANTIATE_TEST_SUITE_P(
     ::testing::Values(ConvSpec{2, 64, 67, 1, {{1, 11, 12}, {1, 3, 3}, kOnes, {0, 1, 1}}},
                       ConvSpec{4, 32, 2, 1, {{1, 22, 24}, {1, 3, 3}, kOnes, {0, 1, 1}}},
                       ConvSpec{2, 33, 30, 1, {{1, 10, 12}, {1, 5, 5}, kOnes, {0, 2, 2}}},
-                      ConvSpec{1, 32, 33, 1, {{3, 8, 12}, {2, 3, 3}, kOnes, {1, 1, 1}}}));
+                      ConvSpec{1, 32, 16, 1, {{4, 8, 8}, {5, 5, 5}, kOnes, {2, 2, 2}}},
+                      ConvSpec{1, 32, 33, 1, {{3, 8, 12}, {3, 3, 3}, kOnes, {1, 1, 1}}}));
 
 }  // namespace
 }  // namespace lockstep
