@@ -29,7 +29,7 @@ inline constexpr float kDoubtful = 1e-4F;
 inline constexpr float kLost = 1e-5F;
 // A weight's gradient below this becomes the 0 that it most likely is. Adam would magnify the
 // noise.
-inline constexpr float kNoise = 1e-7F;
+inline constexpr float kNoise = 4e-7F;
 
 struct FromPoints {
   HWY_INLINE Vector operator()(int row, int column) const {
