@@ -48,7 +48,7 @@ void KeyQueue::SendWhatMayGo() {
     const LaneId id = std::get<LaneId>(*entry);
     Lane& lane = lanes_[id];
     Part& part = lane.parts.front().second;
-    if (!PieceBatch::Suits(part.value_bytes)) {
+    if (!PieceBatch::IsSmall(part.value_bytes)) {
       int& in_flight = in_flight_[{id.first, part.server}];
       if (in_flight >= kPiecesInFlight && !part.payload.empty() && !is_flushing_) {
         ++entry;
@@ -73,13 +73,13 @@ void KeyQueue::SendWhatMayGo() {
 
 void KeyQueue::Send(Part& part) {
   ++events_;
-  if (PieceBatch::Suits(part.value_bytes)) {
+  if (PieceBatch::Suits(part.value_bytes, part.request.shared(), part.payload)) {
     Batch& batch = batches_[part.server];
     if (part.request.action() == Request::PUSH && part.optimizer != batch.optimizer) {
       SendBatch(part.server);
       batch.optimizer = part.optimizer;
     }
-    batch.pieces.Add(part.request, std::exchange(part.payload, {}));
+    batch.pieces.Add(part.request, part.value_bytes, std::exchange(part.payload, {}));
     if (batch.pieces.is_full()) SendBatch(part.server);
     return;
   }
@@ -105,7 +105,7 @@ absl::Status KeyQueue::Finish(const LaneId& id, Lane& lane, const Request& answe
   if (part.take && !part.take(answer, values))
     return Failure("server ", part.server, " sent other values than were asked for");
   lane.is_in_flight = false;
-  if (!PieceBatch::Suits(part.value_bytes)) --in_flight_[{id.first, part.server}];
+  if (!PieceBatch::IsSmall(part.value_bytes)) --in_flight_[{id.first, part.server}];
   End(handle);
   lane.parts.pop_front();
   if (lane.parts.empty()) return absl::OkStatus();

@@ -210,13 +210,14 @@ void KeyService::Answer(int worker, Piece& piece, const Request& request) {
   if (request.wants_values())
     payload = store_.Deliver(piece.entry->Read(request.rows(), request.array(), /*previous=*/false),
                              request.shared(), answer);
-  if (!PieceBatch::Suits(piece.entry->CountValues({}).value_or(0) * sizeof(float))) {
+  const size_t value_bytes = piece.entry->CountValues({}).value_or(0) * sizeof(float);
+  if (!PieceBatch::Suits(value_bytes, request.shared(), payload)) {
     *Send(worker, std::move(payload)).mutable_piece() = std::move(answer);
     return;
   }
   PieceBatch& batch = workers_[worker].answers;
   if (batch.empty()) with_answers_.push_back(worker);
-  batch.Add(answer, payload);
+  batch.Add(answer, value_bytes, payload);
   workers_[worker].blocked.reset();
   if (batch.is_full()) SendBatch(worker);
 }
