@@ -16,7 +16,8 @@ namespace lockstep::HWY_NAMESPACE {
 // `votes` starts as zeros, and has room for the end of its last vector.
 void VoteOnOutliers(int64_t rows, int64_t width, Range columns, const float* values,
                     int32_t* votes) {
-  constexpr float kTiny = 1.0F / 32768;
+  constexpr float kTiny = 1.0F / 8192;
+  constexpr float kLarge = 1.0F / 16;
   constexpr int32_t kVotesOfTiny = 7;
   const hn::RebindToSigned<Floats> counts;
   const auto for_each = [&](const auto& visit) HWY_ATTR {
@@ -29,11 +30,13 @@ void VoteOnOutliers(int64_t rows, int64_t width, Range columns, const float* val
   for_each([&](int64_t c, Vector size)
                HWY_ATTR { Store(hn::Max(size, Load(&largest[c])), &largest[c]); });
   for_each([&](int64_t c, Vector size) HWY_ATTR {
-    const auto is_tiny = hn::Lt(size, hn::Mul(All(kTiny), Load(&largest[c])));
+    const Vector top = Load(&largest[c]);
+    const auto is_tiny = hn::Lt(size, hn::Mul(All(kTiny), top));
     const auto vote = hn::IfThenElse(hn::RebindMask(counts, is_tiny), hn::Set(counts, kVotesOfTiny),
                                      hn::Set(counts, -1));
-    const auto is_zero = hn::RebindMask(counts, hn::Eq(size, All(0)));
-    hn::StoreU(hn::Add(hn::LoadU(counts, votes + c), hn::IfThenZeroElse(is_zero, vote)), counts,
+    const auto abstains = hn::RebindMask(
+        counts, hn::Or(hn::Eq(size, All(0)), hn::Ge(size, hn::Mul(All(kLarge), top))));
+    hn::StoreU(hn::Add(hn::LoadU(counts, votes + c), hn::IfThenZeroElse(abstains, vote)), counts,
                votes + c);
   });
 }

@@ -73,7 +73,8 @@ void PanelAt(std::span<const int64_t> positions, Range outs, const Correlation& 
       for (; next < some.end && rows < kBlockRows; ++next) {
         targets[rows] = y + positions[next] * spec.out_channels + outs.begin;
         Unfold(spec, output, positions[next], x, &windows[rows * steps]);
-        // With sparse gradients, most windows that come here are empty.
+        // With sparse gradients, most windows here are empty. Weights that are not finite
+        // show in all others.
         if (std::memcmp(&windows[rows * steps], zeros.data(), steps * sizeof(float)) != 0) {
           ++rows;
         } else {

@@ -21,8 +21,8 @@ void VectorBatchNormBackward(const Normalization& norm, const NormalizationGradi
 void VectorGate(int64_t count, DevicePtr gates, DevicePtr from, DevicePtr to);
 // oneDNN's maxima and exponentials turn a NaN into a number, so it must not be given one.
 bool VectorHasNan(int64_t count, const float* values);
-// For each column, whether over an eighth of its values other than 0 are below 2^-15 of its
-// largest.
+// For each column, whether over an eighth of its values are below 2^-13 of its largest. Zeros do
+// not count, and nor do those near the largest, since fill values may be most of a column.
 std::vector<bool> VectorFindOutliers(int64_t rows, int64_t width, const float* values);
 
 // Some of the output's rows, counted through all samples and depths. A choice is the maximum's

@@ -93,18 +93,22 @@ OutputMarks Forward(const Correlation& conv, const float* x, const float* weight
   return marks;
 }
 
-// Many lost gradients show an outlier in either array. A few may be chance or true zeros, so the
-// input, where fill values are, is searched as well.
+// Many lost gradients show an outlier in either array. A few may be chance or true zeros, and count
+// only if the input, where fill values are, has outliers.
 std::vector<int64_t> SpoiledChannels(const ConvSpec& spec, const float* x,
-                                     const std::vector<float>& excess) {
+                                     const std::vector<Losses>& losses) {
   const int64_t channels = spec.in_channels;
   const std::vector<bool> has_outliers =
       VectorFindOutliers(spec.input_values() / channels, channels, x);
   std::vector<int64_t> spoiled;
   for (int64_t in = 0; in < channels; ++in) {
-    float sum = 0;
-    for (int64_t i = in; i < std::ssize(excess); i += channels) sum += excess[i];
-    if (has_outliers[in] || sum > 0 || !std::isfinite(sum)) spoiled.push_back(in);
+    Losses all;
+    for (int64_t i = in; i < std::ssize(losses); i += channels) {
+      all.count += losses[i].count;
+      all.excess += losses[i].excess;
+    }
+    if ((all.count > 0 && has_outliers[in]) || all.excess > 0 || !std::isfinite(all.excess))
+      spoiled.push_back(in);
   }
   return spoiled;
 }
@@ -114,7 +118,7 @@ std::vector<int64_t> BackwardWeights(const Correlation& conv, const float* x, co
                                      float* dweights, Scratch& scratch) {
   const WinogradTiles tiles(conv.spec, kLanes);
   const Stages<kTaps> stages(conv, tiles);
-  std::vector<float> excess(tiles.num_panels * conv.spec.in_channels);
+  std::vector<Losses> losses(tiles.num_panels * conv.spec.in_channels);
   if (tiles.num_blocks() == 1) {
     const Block block = tiles.BlockAt(0);
     const int parts = NumParts(tiles.num_panels, kPoints * tiles.weight_point);
@@ -128,10 +132,10 @@ std::vector<int64_t> BackwardWeights(const Correlation& conv, const float* x, co
         stages.EvaluateGradients(block, panel, dy, points.outputs(part));
         stages.MultiplyByGradients(block, panel, points.inputs(0), points.outputs(part),
                                    /*adds=*/false, points.weights(part));
-        stages.CollectWeights(panel, points.weights(part), dweights, excess.data());
+        stages.CollectWeights(panel, points.weights(part), dweights, losses.data());
       }
     });
-    return SpoiledChannels(conv.spec, x, excess);
+    return SpoiledChannels(conv.spec, x, losses);
   }
   // Each part has sums of its own, which must not take more than 256 MB together.
   const int64_t sum_values = tiles.num_panels * kPoints * tiles.weight_point;
@@ -158,10 +162,10 @@ std::vector<int64_t> BackwardWeights(const Correlation& conv, const float* x, co
       for (int part = 1; part < parts; ++part)
         VectorAdd(points.weight_values(), DevicePtr(sums(0, panel)), DevicePtr(sums(part, panel)),
                   DevicePtr(sums(0, panel)));
-      stages.CollectWeights(panel, sums(0, panel), dweights, excess.data());
+      stages.CollectWeights(panel, sums(0, panel), dweights, losses.data());
     }
   });
-  return SpoiledChannels(conv.spec, x, excess);
+  return SpoiledChannels(conv.spec, x, losses);
 }
 
 }  // namespace

@@ -31,6 +31,13 @@ inline constexpr float kLost = 1e-5F;
 // noise.
 inline constexpr float kNoise = 4e-7F;
 
+// Of some weights' gradients. Sparse activations make a few 0, which look lost too.
+struct Losses {
+  float count = 0;
+  // How many more are lost than one for four filters, each weighted by its square's size.
+  float excess = 0;
+};
+
 struct FromPoints {
   HWY_INLINE Vector operator()(int row, int column) const {
     return Load(first + (row * kSide + column) * stride);
@@ -192,25 +199,25 @@ class Stages {
     }
   }
 
-  // `excess` is [panels, input channels]: how many more gradients are lost than one in four
-  // filters, each weighted by its square's size. Sparse activations make a few 0, which looks the
-  // same.
-  void CollectWeights(int64_t panel, const float* points, float* dweights, float* excess) const {
+  // `losses` is [panels, input channels].
+  void CollectWeights(int64_t panel, const float* points, float* dweights, Losses* losses) const {
     HWY_ALIGN std::array<std::array<float, kLanes>, kPlane> taps;
     const float allowed = 0.25F / static_cast<float>(spec_.window.kernel[0]);
     for (int64_t in = 0; in < spec_.in_channels; ++in) {
-      Vector sum = All(0);
+      Vector count = All(0);
+      Vector excess = All(0);
       for (int64_t tap = 0; tap < spec_.window.kernel[0]; ++tap) {
         for (int64_t lane = 0; lane < Columns(panel); lane += kLanes) {
           const FromPoints square{points + WeightRow(tap, in) + lane, tiles_.weight_point};
           const Vector size = SizeOfPoints(square);
-          Vector lost = All(-allowed);
+          Vector lost = All(0);
           OnSquare<Collect<kTaps>>(square, [&](int row, int column, Vector value) HWY_ATTR {
             const auto is_noise = hn::Lt(hn::Abs(value), hn::Mul(size, All(kNoise)));
             Store(hn::IfThenZeroElse(is_noise, value), taps[row * kTaps + column].data());
             lost = hn::Add(lost, IsBelow(value, hn::Mul(size, All(kLost))));
           });
-          sum = hn::MulAdd(lost, size, sum);
+          count = hn::Add(count, lost);
+          excess = hn::MulAdd(hn::Sub(lost, All(allowed)), size, excess);
           for (int64_t out = 0; out < std::min(kLanes, Columns(panel) - lane); ++out) {
             float* to = dweights + conv_.WeightAt(panel * kPanel + lane + out, in, tap * kPlane);
 #pragma GCC unroll 25
@@ -218,7 +225,8 @@ class Stages {
           }
         }
       }
-      excess[panel * spec_.in_channels + in] = hn::ReduceSum(Floats(), sum);
+      losses[panel * spec_.in_channels + in] = {hn::ReduceSum(Floats(), count),
+                                                hn::ReduceSum(Floats(), excess)};
     }
   }
 

@@ -252,7 +252,7 @@ class KVStore:
         """The checked arguments for a push or a pull of rows."""
         _check_rows(self._pointer, _name(key), ids.ctypes.data, ids.size, array.size)
         shape = (ids.size, self._find(key).shape[1])
-        if array.shape == shape[::-1] != shape and min(shape) > 1:
+        if array.shape == shape[::-1] != shape and min(shape) > 1 and array.shape[:1] != ids.shape[:1]:
             raise UsageError(f"these rows of the table {str(key)!r} have the shape {shape}, not {array.shape}")
         return _name(key), ids.ctypes.data, ids.size, array.ctypes.data, array.size
 

@@ -396,6 +396,7 @@ def test_every_wrong_argument_is_a_usage_error_that_changes_nothing(run):
             with pytest.raises(lockstep.UsageError, match=words):
                 call(*arguments)
         assert not np.any(kv.pull(["a", "b"])) and not kv.row_sparse_pull("t", row_ids=range(9)).any()
+        kv.push("t", np.ones((2, 6)), row_ids=[[0, 1, 2], [3, 4, 5]])  # It only looks transposed.
         with torch.inference_mode():
             out = torch.zeros(4, dtype=torch.float64)
         kv.broadcast(["c", "d"], [one, torch.tensor([1j] * 4).conj().imag], [np.zeros(4), out], priority=2**40)

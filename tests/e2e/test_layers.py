@@ -75,6 +75,30 @@ def test_a_unet_with_ignored_pixels_and_class_weights(launch):
     assert job.metrics[-1]["val_accuracy"] == pytest.approx(right.double().mean().item())
 
 
+class Saturating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1)
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh())
+
+
+def test_fill_values_reach_no_further_than_their_windows(launch):
+    text = """
+        input { name: "data" }
+        layer { name: "first" conv { channels: 32 kernel: 3 padding: 1 } }
+        layer { tanh {} }
+        layer { name: "second" conv { channels: 32 kernel: 3 padding: 1 } }
+        loss { type: mse }
+    """
+    data = torch.randn(6, 32, 16, 16)
+    data[:, 5, 6, 9] = 1e20
+    data[::2, 7, 11:, :3] = -1e12
+    arrays = {"data": data, "label": torch.randn(6, 32, 16, 16)}
+    assert_trains_like(launch, Saturating(), text, arrays, F.mse_loss)
+
+
 MOBILE = """
 input { name: "data" }
 layer { name: "expand" conv { channels: 12 kernel: 1 } }

@@ -7,6 +7,7 @@ unit_test(
         "//protocol:compression",
         "//protocol:half_pull",
         "//protocol:layout",
+        "//protocol:piece_batch",
         "//protocol:plan",
         "//tests/support:fixtures",
     ],

@@ -117,6 +117,22 @@ TEST_P(Outliers, WithoutAGradientLeaveThatOfTheWeightsAlone) {
   }
 }
 
+// Only a corner of each plane is data, and only there has the first filter a gradient.
+TEST_P(Outliers, AreFoundWhereTheyAreMostOfAChannel) {
+  const ConvSpec& spec = GetParam();
+  const auto [depth, height, width] = spec.window.input;
+  for (const float size : {-9999.0F, 1e7F}) {
+    Operands operands(spec);
+    for (int64_t position = 0; position < spec.input_values() / spec.in_channels; ++position) {
+      const int64_t distance = std::max(position % width, position / width % height);
+      float& value = operands.x[position * spec.in_channels];
+      value = distance < 3 ? std::copysign(1.0F, value) : size;
+      if (distance + spec.window.padding[2] >= 3) operands.dy[position * spec.out_channels] = 0;
+    }
+    CheckEachResult(spec, operands);
+  }
+}
+
 // As with a fill value whose own label is ignored, or a huge gradient where a ReLU was shut.
 TEST_P(Outliers, ThatMeetAZeroLeaveTheMiddleTapAlone) {
   const ConvSpec& spec = GetParam();
