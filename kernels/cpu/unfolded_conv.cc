@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <numeric>
 
 #include "kernels/cpu/panel.h"
 #include "kernels/cpu/parts.h"
@@ -41,14 +42,14 @@ float ConvAt(int64_t position, int64_t out, const Correlation& conv, const float
   const int64_t taps = Volume(spec.window.kernel);
   std::vector<float> window(taps * spec.in_channels);
   Unfold(spec, spec.window.output(), position, x, window.data());
-  double sum = 0;
+  std::vector<float> sums(taps);
+  const int64_t direction = conv.is_flipped ? -1 : 1;
   for (int64_t in = 0; in < spec.in_channels; ++in) {
-    float part = 0;
+    const float* first = weights + conv.WeightAt(out, in, 0);
     for (int64_t tap = 0; tap < taps; ++tap)
-      part += weights[conv.WeightAt(out, in, tap)] * window[tap * spec.in_channels + in];
-    sum += part;
+      sums[tap] += first[direction * tap] * window[tap * spec.in_channels + in];
   }
-  return static_cast<float>(sum);
+  return std::accumulate(sums.begin(), sums.end(), 0.0F);
 }
 
 // Many positions, for at most a panel of channels.

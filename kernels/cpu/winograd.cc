@@ -93,21 +93,25 @@ OutputMarks Forward(const Correlation& conv, const float* x, const float* weight
   return marks;
 }
 
-// Many lost gradients show an outlier in either array. A few may be chance or true zeros, and count
-// only if the input, where fill values are, has outliers.
-std::vector<int64_t> SpoiledChannels(const ConvSpec& spec, const float* x,
+// Gradients also look lost by chance, or by being 0, so they count only beside outliers. Gradients
+// of outputs often span as much without harm, so for them it takes many lost ones.
+std::vector<int64_t> SpoiledChannels(const ConvSpec& spec, const float* x, const float* dy,
                                      const std::vector<Losses>& losses) {
   const int64_t channels = spec.in_channels;
-  const std::vector<bool> has_outliers =
-      VectorFindOutliers(spec.input_values() / channels, channels, x);
+  std::vector<Losses> sums(channels);
+  for (int64_t i = 0; i < std::ssize(losses); ++i) {
+    sums[i % channels].count += losses[i].count;
+    sums[i % channels].excess += losses[i].excess;
+  }
+  const std::vector<bool> in_x = VectorFindOutliers(spec.input_values() / channels, channels, x);
+  const bool in_dy = std::ranges::any_of(sums, [](const Losses& sum) { return sum.excess > 0; }) &&
+                     std::ranges::count(VectorFindOutliers(spec.output_values() / spec.out_channels,
+                                                           spec.out_channels, dy),
+                                        true) > 0;
   std::vector<int64_t> spoiled;
   for (int64_t in = 0; in < channels; ++in) {
-    Losses all;
-    for (int64_t i = in; i < std::ssize(losses); i += channels) {
-      all.count += losses[i].count;
-      all.excess += losses[i].excess;
-    }
-    if ((all.count > 0 && has_outliers[in]) || all.excess > 0 || !std::isfinite(all.excess))
+    const auto [count, excess] = sums[in];
+    if ((in_x[in] && count > 0) || (in_dy && excess > 0) || !std::isfinite(excess))
       spoiled.push_back(in);
   }
   return spoiled;
@@ -135,7 +139,7 @@ std::vector<int64_t> BackwardWeights(const Correlation& conv, const float* x, co
         stages.CollectWeights(panel, points.weights(part), dweights, losses.data());
       }
     });
-    return SpoiledChannels(conv.spec, x, losses);
+    return SpoiledChannels(conv.spec, x, dy, losses);
   }
   // Each part has sums of its own, which must not take more than 256 MB together.
   const int64_t sum_values = tiles.num_panels * kPoints * tiles.weight_point;
@@ -165,7 +169,7 @@ std::vector<int64_t> BackwardWeights(const Correlation& conv, const float* x, co
       stages.CollectWeights(panel, sums(0, panel), dweights, losses.data());
     }
   });
-  return SpoiledChannels(conv.spec, x, losses);
+  return SpoiledChannels(conv.spec, x, dy, losses);
 }
 
 }  // namespace

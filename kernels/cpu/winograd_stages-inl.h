@@ -34,7 +34,7 @@ inline constexpr float kNoise = 4e-7F;
 // Of some weights' gradients. Sparse activations make a few 0, which look lost too.
 struct Losses {
   float count = 0;
-  // How many more are lost than one for four filters, each weighted by its square's size.
+  // How many more are lost than one for two filters, each weighted by its square's size.
   float excess = 0;
 };
 
@@ -202,7 +202,7 @@ class Stages {
   // `losses` is [panels, input channels].
   void CollectWeights(int64_t panel, const float* points, float* dweights, Losses* losses) const {
     HWY_ALIGN std::array<std::array<float, kLanes>, kPlane> taps;
-    const float allowed = 0.25F / static_cast<float>(spec_.window.kernel[0]);
+    const float allowed = 0.5F / static_cast<float>(spec_.window.kernel[0]);
     for (int64_t in = 0; in < spec_.in_channels; ++in) {
       Vector count = All(0);
       Vector excess = All(0);
