@@ -1,6 +1,5 @@
 """Push and pull, as MXNet's kvstore has them. docs/api.md is the reference."""
 
-import contextlib
 import ctypes
 import math
 import os
@@ -76,6 +75,26 @@ class _Declared:
     size: int
 
 
+class _KeyList:
+    """Declared keys, as the library takes them."""
+
+    def __init__(self, given: Sequence[Key], declared: list[_Declared]) -> None:
+        self.given, self.declared = list(given), declared
+        self.shapes = [key.shape for key in declared]
+        self.names = _words([key.name_address for key in declared])
+        self.counts = _words([key.size for key in declared])
+
+    def is_for(self, keys: Sequence[Key]) -> bool:
+        """True and 1.0 equal 1, but are not that key."""
+        return set(map(type, keys)) <= {str, int} and self.given == list(keys)
+
+    def addresses(self, arrays: list[NDArray[np.float32]]) -> bytes:
+        if [each.shape for each in arrays] != self.shapes:
+            for key, array in zip(self.declared, arrays, strict=True):
+                _check_shape(key.name.decode(), key.shape, array)
+        return _words(_arrays.addresses(arrays))
+
+
 class Handle:
     """Calls that are under way. Their `out` arrays are complete when `wait` has returned."""
 
@@ -109,6 +128,7 @@ class KVStore:
         self.type: str = library().lockstep_type(self._pointer).decode()
         self._declared: dict[str, _Declared] = {}
         self._outputs: dict[int, _arrays.Output] = {}  # The library may write to these at any call.
+        self._last_list = _KeyList([], [])  # Programs give the same long list in every step.
         self._is_open = True
         at_clean_exit(self.close)
 
@@ -266,11 +286,13 @@ class KVStore:
             raise UsageError(f"the key {_name(key).decode()!r} has not been initialised")
         return found
 
-    def _find_all(self, keys: Sequence[Key]) -> list[_Declared]:
-        if set(map(type, keys)) <= {str, int}:
-            with contextlib.suppress(KeyError):
-                return [self._declared[str(key)] for key in keys]
-        return list(map(self._find, keys))
+    def _find_all(self, keys: Sequence[Key]) -> _KeyList:
+        if (last := self._last_list).is_for(keys):
+            return last
+        found = _KeyList(keys, list(map(self._find, keys)))
+        if len(keys) > 1 and set(map(type, keys)) <= {str, int}:
+            self._last_list = found
+        return found
 
     def _new(self, key: Any) -> Array:
         if isinstance(key, list | tuple):
@@ -283,21 +305,11 @@ class KVStore:
         """Pushes `values` and pulls into `outs`, in one call for all keys."""
         read = None if values is None else _arrays.all_to_read(values)
         output = None if outs is None else _arrays.to_write(outs)
-        declared = self._find_all(_listed(keys, keys))
-        shapes = [key.shape for key in declared]
-
-        def addresses(arrays: list[NDArray[np.float32]]) -> bytes:
-            if [each.shape for each in arrays] != shapes:
-                for key, array in zip(declared, arrays, strict=True):
-                    _check_shape(key.name.decode(), key.shape, array)
-            return _words(_arrays.addresses(arrays))
-
-        sources = None if read is None else addresses(read)
-        targets = None if output is None else addresses(output.arrays)
-        names = _words([key.name_address for key in declared])
-        counts = _words([key.size for key in declared])
-        number = self._start(_pushpull_list, output, (len(declared), names, sources, targets, counts), priority)
-        return Handle(self, [number])
+        found = self._find_all(_listed(keys, keys))
+        sources = None if read is None else found.addresses(read)
+        targets = None if output is None else found.addresses(output.arrays)
+        arguments = (len(found.declared), found.names, sources, targets, found.counts)
+        return Handle(self, [self._start(_pushpull_list, output, arguments, priority)])
 
     def _start(
         self, call: Callable[..., None], output: _arrays.Output | None, arguments: Sequence[object], priority: int

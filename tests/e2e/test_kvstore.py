@@ -397,6 +397,13 @@ def test_every_wrong_argument_is_a_usage_error_that_changes_nothing(run):
                 call(*arguments)
         assert not np.any(kv.pull(["a", "b"])) and not kv.row_sparse_pull("t", row_ids=range(9)).any()
         kv.push("t", np.ones((2, 6)), row_ids=[[0, 1, 2], [3, 4, 5]])  # It only looks transposed.
+        kv.init([1, 2], [np.ones(1), np.zeros(1)])
+        keys = [1, 2]
+        assert kv.pull(keys) == [1, 0]
+        keys.reverse()
+        assert kv.pull(keys) == [0, 1]
+        with pytest.raises(lockstep.UsageError, match="not 2.0"):
+            kv.pull([2.0, 1], [np.ones(1), np.ones(1)])
         with torch.inference_mode():
             out = torch.zeros(4, dtype=torch.float64)
         kv.broadcast(["c", "d"], [one, torch.tensor([1j] * 4).conj().imag], [np.zeros(4), out], priority=2**40)
