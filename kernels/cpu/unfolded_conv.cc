@@ -171,8 +171,7 @@ void UnfoldedConvAt(const OutputMarks& marks, const Correlation& conv, const flo
   }
 }
 
-// Here the output's gradient is unfolded, and only where the channels are not all 0. Most that come
-// here are nearly empty.
+// Here the output's gradient is unfolded, and only where the channels are not all 0.
 void UnfoldedBackwardWeightsOf(std::span<const int64_t> channels, const ConvSpec& spec, DevicePtr x,
                                DevicePtr dy, DevicePtr dweights, OneDnn& onednn, Scratch& scratch) {
   if (channels.empty()) return;

@@ -103,7 +103,10 @@ std::vector<int64_t> SpoiledChannels(const ConvSpec& spec, const float* x, const
     sums[i % channels].count += losses[i].count;
     sums[i % channels].excess += losses[i].excess;
   }
-  const std::vector<bool> in_x = VectorFindOutliers(spec.input_values() / channels, channels, x);
+  const std::vector<bool> in_x =
+      std::ranges::any_of(sums, [](const Losses& sum) { return sum.count > 0; })
+          ? VectorFindOutliers(spec.input_values() / channels, channels, x)
+          : std::vector<bool>(channels);
   const bool in_dy = std::ranges::any_of(sums, [](const Losses& sum) { return sum.excess > 0; }) &&
                      std::ranges::count(VectorFindOutliers(spec.output_values() / spec.out_channels,
                                                            spec.out_channels, dy),

@@ -247,8 +247,7 @@ class Stages {
     const auto [sample, row, column] = block.tiles[i];
     const auto [depth, height, width] = tiles_.output;
     return {(((sample * depth + block.depth) * height + row) * width + column) * spec_.out_channels,
-            width * spec_.out_channels, spec_.out_channels,
-            std::min<int64_t>(kOutputs, height - row), std::min<int64_t>(kOutputs, width - column)};
+            width * spec_.out_channels, spec_.out_channels, height - row, width - column};
   }
 
   HWY_NOINLINE void MarkBelow(Vector least, const FromPoints& points, const Patch& patch,

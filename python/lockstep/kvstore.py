@@ -84,10 +84,6 @@ class _KeyList:
         self.names = _words([key.name_address for key in declared])
         self.counts = _words([key.size for key in declared])
 
-    def is_for(self, keys: Sequence[Key]) -> bool:
-        """True and 1.0 equal 1, but are not that key."""
-        return set(map(type, keys)) <= {str, int} and self.given == list(keys)
-
     def addresses(self, arrays: list[NDArray[np.float32]]) -> bytes:
         if [each.shape for each in arrays] != self.shapes:
             for key, array in zip(self.declared, arrays, strict=True):
@@ -287,10 +283,11 @@ class KVStore:
         return found
 
     def _find_all(self, keys: Sequence[Key]) -> _KeyList:
-        if (last := self._last_list).is_for(keys):
+        may_keep = len(keys) > 1 and set(map(type, keys)) <= {str, int}  # True and 1.0 equal 1, but are not that key.
+        if may_keep and (last := self._last_list).given == list(keys):
             return last
         found = _KeyList(keys, list(map(self._find, keys)))
-        if len(keys) > 1 and set(map(type, keys)) <= {str, int}:
+        if may_keep:
             self._last_list = found
         return found
 

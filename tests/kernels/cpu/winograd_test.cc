@@ -62,7 +62,7 @@ class Outliers : public ::testing::TestWithParam<ConvSpec> {
 
   void SetUp() override { ASSERT_TRUE(SuitsWinograd(GetParam())); }
 
-  // Outliers in dy are found only by the gradients that they spoil, which is less keen. An input
+  // Outliers in dy count only where they spoil many gradients, which is less keen. An input
   // that is nearly 0 would look like one more of those.
   static void CheckWithOutliersInDy(const ConvSpec& spec, Operands operands) {
     for (float& value : operands.x) value += value == 0 ? 0 : std::copysign(0.1F, value);
